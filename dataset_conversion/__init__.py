@@ -1,0 +1,1 @@
+"""Exports to nnU-Net raw datasets, and predictions back to RTSTRUCT."""

@@ -1,0 +1,34 @@
+"""One scan of one patient, whatever format it came in."""
+
+from dataclasses import dataclass
+
+from nnunet_pelvic.geometry.contours import Contours
+from nnunet_pelvic.geometry.volume import Mask, Volume
+
+Color = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """A named region. ``shape.on(grid)`` gives its mask, whichever form it has.
+
+    Attributes:
+        kind: DICOM's RT ROI Interpreted Type.
+        fma: Its number in the Foundational Model of Anatomy.
+    """
+
+    name: str
+    shape: Contours | Mask
+    color: Color | None = None
+    kind: str = "ORGAN"
+    fma: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A CT (HU), its structures and its dose (Gy), each on its own canonical grid, in one frame of reference."""
+
+    name: str
+    ct: Volume | None = None
+    structures: tuple[Structure, ...] = ()
+    dose: Volume | None = None

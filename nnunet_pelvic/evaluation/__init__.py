@@ -1,0 +1,1 @@
+"""Geometry, dose, statistics, ratings and the report."""

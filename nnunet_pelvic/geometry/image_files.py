@@ -1,0 +1,47 @@
+"""NIfTI, NRRD and MHA files."""
+
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import Grid, shape3, triple
+from nnunet_pelvic.geometry.volume import Volume
+
+IMAGE_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+
+
+def image_stem(path: Path) -> str | None:
+    """The name without its image suffix, or None for any other file."""
+    return next((path.name[: -len(s)] for s in IMAGE_SUFFIXES if path.name.lower().endswith(s)), None)
+
+
+def read_as_stored(path: Path) -> Volume:
+    """A 3D image in the orientation of its file."""
+    try:
+        image = sitk.ReadImage(path)
+        if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+            raise ValueError("it is not a 3D image with one value a voxel")
+        a, b, c = map(triple, np.reshape(image.GetDirection(), (3, 3)).T[::-1])
+        grid = Grid(shape3(image.GetSize()[::-1]), triple(image.GetSpacing()[::-1]), image.GetOrigin(), (a, b, c))
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[-1].rstrip(".")
+        raise InputError(f"{path} cannot be read: {cause}. Export it again as NIfTI, NRRD or MHA.") from error
+    return Volume(sitk.GetArrayFromImage(image), grid)
+
+
+def read_volume(path: Path) -> Volume:
+    """A 3D image in the canonical orientation."""
+    return read_as_stored(path).reoriented()
+
+
+def write_volume(volume: Volume, path: Path) -> None:
+    """Write in the format that the suffix names. These formats cannot hold unevenly spaced slices."""
+    if volume.grid.uneven is not None:
+        raise ValueError("resample to grid.even() first")
+    image = sitk.GetImageFromArray(volume.array.view(np.uint8) if volume.array.dtype == bool else volume.array)
+    image.SetSpacing(volume.grid.spacing[::-1])
+    image.SetOrigin(volume.grid.origin)
+    image.SetDirection(np.array(volume.grid.axes)[::-1].T.ravel().tolist())
+    sitk.WriteImage(image, path, useCompression=True, compressionLevel=1)

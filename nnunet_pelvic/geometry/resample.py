@@ -1,0 +1,85 @@
+"""Resampling, one axis at a time wherever the grids allow it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_pelvic.geometry.grid import Grid
+
+SAME_INDEX = 1e-4  # in voxels
+PARALLEL = 1e-6  # as a direction cosine
+
+
+def nearest(positions: NDArray, size: int) -> NDArray[np.intp]:
+    """The voxel that holds each continuous index, or the last one on that side."""
+    return np.clip(np.floor(positions + 0.5 + SAME_INDEX), 0, size - 1).astype(np.intp)
+
+
+def resize_positions(old: int, new: int) -> NDArray[np.float64]:
+    """Continuous indices of `new` voxels that fill the same length as `old` ones."""
+    return (np.arange(new) + 0.5) * old / new - 0.5
+
+
+def _weights(positions: NDArray, size: int, order: int) -> NDArray[np.float32]:
+    """Interpolation as a ``(len(positions), size)`` matrix, so that BLAS does the work."""
+    if order == 1:
+        distances = np.abs(np.clip(positions, 0, size - 1)[:, None] - np.arange(size))
+        return np.maximum(1 - distances, 0).astype(np.float32)
+    from scipy.ndimage import map_coordinates
+
+    weights = np.stack([map_coordinates(unit, [positions], order=order, mode="nearest") for unit in np.eye(size)], 1)
+    weights[np.abs(weights) < 1e-8] = 0  # the tails would be denormal numbers, which are slow
+    return weights.astype(np.float32)
+
+
+def sample_axes(array: NDArray, positions: Sequence[NDArray], orders: Sequence[int]) -> NDArray:
+    """Sample a 3D array at the product of three lists of continuous indices; edges are continued.
+
+    Each axis has its own spline order. The result is float32 unless no axis needed interpolating.
+    """
+    for axis in sorted(range(3), key=lambda a: len(positions[a]) / array.shape[a]):
+        at, size = positions[axis], array.shape[axis]
+        if orders[axis] == 0 or np.abs(at - np.round(at)).max() < SAME_INDEX:
+            indices = nearest(at, size)
+            if not np.array_equal(indices, np.arange(size)):
+                array = array.take(indices, axis)
+            continue
+        weights, array = _weights(at, size, orders[axis]), np.ascontiguousarray(array, dtype=np.float32)
+        if axis == 0:
+            array = (weights @ array.reshape(size, -1)).reshape(-1, *array.shape[1:])
+        elif axis == 1:
+            array = weights @ array
+        else:
+            array = (array.reshape(-1, size) @ weights.T).reshape(*array.shape[:2], -1)
+    return array
+
+
+def resample(array: NDArray, source: Grid, target: Grid, *, order: int, outside: float) -> NDArray:
+    """`array`'s values at `target`'s voxel centres, and `outside` beyond the edge of `source`'s voxels."""
+    if np.abs(np.array(source.axes) - target.axes).max() > PARALLEL:
+        return _resample_oblique(array, source, target, order, outside)
+    steps = [np.outer(np.arange(size), np.eye(3)[axis]) for axis, size in enumerate(target.shape)]
+    positions = [source.to_index(target.to_patient(step))[:, axis] for axis, step in enumerate(steps)]
+    result = sample_axes(array, positions, [order] * 3)
+    for axis, at in enumerate(positions):
+        if (beyond := _beyond(at, source.shape[axis])).any():
+            np.moveaxis(result := result.copy() if result is array else result, axis, 0)[beyond] = outside
+    return result
+
+
+def _beyond(positions: NDArray, size: NDArray | int) -> NDArray[np.bool_]:
+    return (positions + SAME_INDEX < -0.5) | (positions + SAME_INDEX >= size - 0.5)
+
+
+def _resample_oblique(array: NDArray, source: Grid, target: Grid, order: int, outside: float) -> NDArray:
+    from scipy.ndimage import map_coordinates, spline_filter
+
+    result = np.empty(target.shape, np.float32 if order else array.dtype)
+    values = spline_filter(array, order, np.float32, mode="nearest") if order > 1 else array
+    indices = np.moveaxis(np.indices((1, *target.shape[1:]))[:, 0], 0, -1)
+    for k, plane in enumerate(result):
+        at = source.to_index(target.to_patient(indices + np.array([k, 0, 0])))
+        map_coordinates(values, np.moveaxis(at, -1, 0), plane, order, mode="nearest", prefilter=False)
+        plane[_beyond(at, np.array(source.shape)).any(axis=-1)] = outside
+    return result

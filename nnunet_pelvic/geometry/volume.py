@@ -1,0 +1,107 @@
+"""Arrays that carry their grid."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Box, Grid, Shape, bounding_box, box_between, shape3
+from nnunet_pelvic.geometry.resample import resample
+
+AIR_HU = -1000
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """One value a voxel: a CT in HU, a dose in Gy, labels or logits."""
+
+    array: NDArray
+    grid: Grid
+
+    def __post_init__(self) -> None:
+        if self.array.shape != self.grid.shape:
+            raise ValueError(f"an array of shape {self.array.shape} is not on a grid of shape {self.grid.shape}")
+
+    def crop(self, box: Box) -> "Volume":
+        return Volume(self.array[box], self.grid.crop(box))
+
+    def reoriented(self, axes: ArrayLike = CANONICAL_AXES) -> "Volume":
+        """Transposed and flipped to lie closest to `axes`. Nothing is interpolated, and nothing moves."""
+        order, flips = self.grid.reorientation(axes)
+        return Volume(np.ascontiguousarray(np.flip(self.array.transpose(order), flips)), self.grid.reoriented(axes))
+
+    def on(self, grid: Grid, *, order: int = 1, outside: float = 0) -> "Volume":
+        """Resampled to `grid` with splines of this order; `outside` fills what this volume does not cover."""
+        if self.grid.matches(grid):
+            return Volume(self.array, grid)
+        return Volume(resample(self.array, self.grid, grid, order=order, outside=outside), grid)
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """A set of voxels of `grid`, stored as the tight box around them, which begins at index `start`."""
+
+    voxels: NDArray[np.bool_]
+    grid: Grid
+    start: Shape = (0, 0, 0)
+
+    @classmethod
+    def from_array(cls, array: NDArray, grid: Grid, start: ArrayLike = (0, 0, 0)) -> Self:
+        """The non-zero voxels of `array`, which is the whole grid or a box of it that begins at `start`."""
+        box = bounding_box(array)
+        return cls(array[box] != 0, grid, shape3(np.add(start, [part.start for part in box])))
+
+    @classmethod
+    def union(cls, masks: "list[Mask]") -> Self:
+        """All voxels of one or more masks that share a grid."""
+        filled = [mask for mask in masks if not mask.empty] or masks[:1]
+        start = np.min([mask.start for mask in filled], axis=0)
+        box = box_between(start, np.max([np.add(mask.start, mask.voxels.shape) for mask in filled], axis=0))
+        return cls(np.logical_or.reduce([mask.within(box) for mask in filled]), masks[0].grid, shape3(start))
+
+    @property
+    def box(self) -> Box:
+        return box_between(self.start, np.add(self.start, self.voxels.shape))
+
+    @property
+    def empty(self) -> bool:
+        return self.voxels.size == 0
+
+    @property
+    def volume_cc(self) -> float:
+        counts = np.count_nonzero(self.voxels, axis=(1, 2))
+        return float(counts @ self.grid.thicknesses[self.box[0]]) * self.grid.spacing[1] * self.grid.spacing[2] / 1000
+
+    @property
+    def centre(self) -> NDArray[np.float64]:
+        """The mean voxel's position in patient coordinates. The mask must not be empty."""
+        profiles = (self.voxels.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1)))
+        return self.grid.to_patient(np.add(self.start, [np.average(np.arange(len(p)), weights=p) for p in profiles]))
+
+    def within(self, box: Box) -> NDArray[np.bool_]:
+        """A new array for `box`, whose starts and stops are explicit and may lie outside the grid."""
+        start, stop = np.array([(part.start, part.stop) for part in box]).T
+        result = np.zeros(stop - start, dtype=bool)
+        low, high = np.maximum(start, self.start), np.minimum(stop, np.add(self.start, self.voxels.shape))
+        if (low < high).all():
+            result[box_between(low - start, high - start)] = self.voxels[
+                box_between(low - self.start, high - self.start)
+            ]
+        return result
+
+    def to_array(self) -> NDArray[np.bool_]:
+        """A new array for the whole grid."""
+        return self.within(box_between((0, 0, 0), self.grid.shape))
+
+    def on(self, grid: Grid) -> "Mask":
+        """The voxels of `grid` whose centres fall in a voxel of this mask."""
+        if self.empty or self.grid.matches(grid):
+            return Mask(self.voxels, grid, (0, 0, 0) if self.empty else self.start)
+        # One more slice on each side, so that unevenly spaced end slices keep their true thickness.
+        around = self.grid.box_around(self.grid.crop(self.box), margin=1)
+        source = Volume(self.within(around), self.grid.crop(around))
+        box = grid.box_around(source.grid)
+        if any(part.start == part.stop for part in box):
+            return Mask(np.zeros((0, 0, 0), dtype=bool), grid)
+        return Mask.from_array(source.on(grid.crop(box), order=0).array, grid, [part.start for part in box])

@@ -1,0 +1,1 @@
+"""Pelvic U-Net and ResUNet3D."""

@@ -1,0 +1,1 @@
+"""What nnU-Net looks up by name. Imported at Python start-up, so it imports nothing itself."""

@@ -1,0 +1,1 @@
+"""The DICOM node, its queue, and bulk retrieval."""

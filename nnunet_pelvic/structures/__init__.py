@@ -1,0 +1,1 @@
+"""What labels mean: protocols, name matching, overlap codes and annotated extents."""

@@ -1,0 +1,56 @@
+"""How a protocol's model is trained. Whatever is left as None is configured from the data or by the trainer."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+
+class Table(BaseModel):
+    """A TOML table. A misspelt key is an error, not a silent default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+
+class Recipe(Table):
+    """Triples are in the order superior-inferior, anterior-posterior, left-right."""
+
+    network: Literal["pelvic-unet", "resunet3d"] = "pelvic-unet"
+    spacing_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    patch: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    features: tuple[PositiveInt, ...] | None = Field(None, min_length=2)
+    batch_size: PositiveInt | None = None
+    clip_percentiles: tuple[float, float] | None = None
+    window_hu: tuple[float, float] | None = None
+    shuffle_attention: bool = True
+    deep_supervision: bool = True
+    structure_masks: bool = True
+    learning_rate: PositiveFloat | None = None
+    epochs: PositiveInt | None = None
+    steps_per_epoch: PositiveInt = 250
+    foreground_share: float | None = Field(None, ge=0, le=1)
+    rotation_degrees: float | None = Field(None, ge=0, le=180)
+    scale: tuple[PositiveFloat, PositiveFloat] | None = None
+    gamma: tuple[PositiveFloat, PositiveFloat] | None = None
+    elastic_mm: float | None = Field(None, ge=0)
+    mirror: tuple[Literal["superior-inferior", "left-right"], ...] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("clip_percentiles", "window_hu", "scale", "gamma"):
+            if (pair := getattr(self, key)) and pair[0] > pair[1]:
+                raise ValueError(f"{key} must give the lower value first")
+        if self.clip_percentiles and self.window_hu:
+            raise ValueError("give clip_percentiles or window_hu, not both")
+        if self.clip_percentiles and not 0 <= self.clip_percentiles[0] < self.clip_percentiles[1] <= 100:
+            raise ValueError("clip_percentiles must be two different values from 0 to 100")
+        if self.window_hu and self.window_hu[0] == self.window_hu[1]:
+            raise ValueError("window_hu must be two different values")
+        return self
+
+
+class Refinement(Table):
+    """Adaptive spatial resolution: `structures` are segmented again, finely, in a region found from `landmarks`."""
+
+    structures: tuple[str, ...] = Field(min_length=1)
+    spacing_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (2.0, 1.0, 1.0)
+    landmarks: tuple[str, ...] = ()
