@@ -1,0 +1,152 @@
+"""From a clinic's ROI names to a protocol's structures."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
+
+import numpy as np
+
+from nnunet_pelvic.case import Structure
+from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.structures.names import keys, organ_named, plain, side_of, spellings, words
+from nnunet_pelvic.structures.protocol import Protocol
+
+# How closely an ROI's name fits a structure; of several ROIs, the closest is used.
+OWN_NAME, ALIAS, RESPELT, COMMON_NAME = range(4)
+LARGER_THAN_PARTS = 1.5  # a union's own contour over this many times its parts is probably something else
+
+
+@lru_cache(maxsize=16)
+def _spellings(protocol: Protocol) -> dict[str, tuple[str, int]]:
+    """Every spelling that means one of the structures, with that structure and its closeness."""
+    claims = defaultdict(list)
+    for spec in protocol.structures:
+        organ = organ_named("External" if spec.outline else spec.name)
+        for spelling in organ.same if organ else ():
+            claims[spelling].append(spec.name)
+    table = {spelling: (names[0], COMMON_NAME) for spelling, names in claims.items() if len(names) == 1}
+    for spec in protocol.structures:
+        table |= {spelling: (spec.name, RESPELT) for name in (spec.name, *spec.aliases) for spelling in spellings(name)}
+    return table
+
+
+def _match(roi: str, protocol: Protocol) -> tuple[str, int] | None:
+    table = _spellings(protocol)
+    found = next((table[key] for key in keys(roi) if key in table), None)
+    if found is None:
+        return None
+    name, closeness = found
+    return name, OWN_NAME if roi == name else ALIAS if roi in protocol[name].aliases else closeness
+
+
+def match_name(roi: str, protocol: Protocol) -> str | None:
+    """The structure that an ROI name means, if any. Nothing is matched for being merely similar."""
+    found = _match(roi, protocol)
+    return found[0] if found else None
+
+
+def suggest(roi: str, protocol: Protocol) -> list[str]:
+    """Structures that an unmatched ROI name resembles, for a person to decide on."""
+    table, side, parts = _spellings(protocol), side_of(roi), words(roi)[:12]
+    runs = ("".join(parts[i : i + size]) for size in range(len(parts), 0, -1) for i in range(len(parts) - size + 1))
+    longest = next((run for run in runs if run in table and len(run) > 3), None)
+    found = [table[longest][0]] if longest else []
+    for spec in protocol.structures:
+        if (organ := organ_named(spec.name)) and not organ.near.isdisjoint(keys(roi)):
+            found.append(spec.name)
+    found = found or [table[close][0] for close in get_close_matches(plain(roi), table, 3, cutoff=0.8)]
+    return [name for name in dict.fromkeys(found) if side is None or protocol[name].side in (None, side)]
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Which of one case's ROIs stands for which structure. Empty ROIs take no part.
+
+    Attributes:
+        chosen: The ROI of each structure that has one, in the protocol's order.
+        unmatched: Names of the ROIs that mean no structure.
+        notes: One sentence for each doubt, to be shown to the user.
+    """
+
+    chosen: dict[str, Structure]
+    unmatched: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def match_structures(structures: Iterable[Structure], protocol: Protocol) -> Matches:
+    """Choose an ROI for each structure.
+
+    Of several, the structure's exact name wins, then an exact alias, then another spelling of either, then a common
+    name. If the best ones tie and differ in shape, none is chosen.
+    """
+    candidates, unmatched, chosen, notes = defaultdict(list), [], {}, []
+    for structure in structures:
+        if structure.shape.empty:
+            continue
+        if found := _match(structure.name, protocol):
+            candidates[found[0]].append((found[1], structure))
+        else:
+            unmatched.append(structure.name)
+    for name in (spec.name for spec in protocol.structures if spec.name in candidates):
+        closest = min(closeness for closeness, _ in candidates[name])
+        best, *rivals = (structure for closeness, structure in candidates[name] if closeness == closest)
+        if all(_same_shape(best, rival) for rival in rivals):
+            chosen[name] = best
+        if len(candidates[name]) > 1:
+            listed = " and ".join(repr(structure.name) for _, structure in candidates[name])
+            outcome = f"{best.name!r} is used" if name in chosen else "none is used. Make the right one its only alias"
+            notes.append(f"The ROIs {listed} each match {name}; {outcome}.")
+    return Matches(chosen, tuple(unmatched), tuple(notes))
+
+
+def _same_shape(first: Structure, second: Structure) -> bool:
+    def arrays(structure: Structure) -> Sequence:
+        shape = structure.shape
+        return (shape.start, shape.voxels) if isinstance(shape, Mask) else shape.polygons
+
+    ours, theirs = arrays(first), arrays(second)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+@dataclass(frozen=True)
+class ProtocolMasks(Matches):
+    """Attributes:
+    masks: The structures that are known, none of them empty, in the protocol's order.
+    unknown: The other learnt structures: not contoured, or a union with a part missing and no contour of its own.
+    """
+
+    masks: dict[str, Mask]
+    unknown: tuple[str, ...]
+
+
+def protocol_masks(
+    structures: Iterable[Structure], protocol: Protocol, grid: Grid, *, outline: bool = True
+) -> ProtocolMasks:
+    """One case's masks on `grid` under the protocol's names. A union is its own contour together with its parts.
+
+    Args:
+        outline: Whether to fill the body outline too, which is the slowest by far.
+    """
+    matches = match_structures(structures, protocol)
+    masks: dict[str, Mask] = {}
+    notes = list(matches.notes)
+    for spec in protocol.parts_first:
+        roi = matches.chosen.get(spec.name) if outline or not spec.outline else None
+        own = [mask] if roi and not (mask := roi.shape.on(grid)).empty else []
+        if roi and not own:
+            notes.append(f"The ROI {roi.name!r} covers no voxel of the scan, so it counts as not contoured.")
+        parts = [masks[part] for part in protocol.parts(spec.name) if part in masks]
+        complete = bool(spec.union_of) and all(part in masks for part in spec.union_of)
+        if own or complete:
+            masks[spec.name] = Mask.union(own + parts) if parts else own[0]
+        if roi and complete and (ratio := masks[spec.name].volume_cc / Mask.union(parts).volume_cc) > LARGER_THAN_PARTS:
+            notes.append(
+                f"The ROI {roi.name!r} is {ratio:.1f} times as large as {' and '.join(spec.union_of)} together. "
+                f"Check that it means {spec.name} as the protocol defines it."
+            )
+    masks = {spec.name: masks[spec.name] for spec in protocol.structures if spec.name in masks}
+    unknown = tuple(name for name in protocol.names if name not in masks)
+    return ProtocolMasks(matches.chosen, matches.unmatched, tuple(notes), masks, unknown)
