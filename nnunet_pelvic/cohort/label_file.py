@@ -1,0 +1,96 @@
+"""A label image from ``nnUNetv2_predict``, read with the ``dataset.json`` that says what its values mean."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnunet_pelvic.case import Structure
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import bounding_box
+from nnunet_pelvic.geometry.image_files import read_volume
+from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.structures.codes import decode
+from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
+from nnunet_pelvic.structures.protocol import Protocol
+
+TABLE_NAME = "dataset.json"
+MAX_TABLE_BYTES = 50_000_000
+# nnU-Net's own folders of labels, and how many folders further up it keeps their table.
+LEVELS_UP = {"labelsTr": 1, "labelsTs": 1, "gt_segmentations": 1, "validation": 2}
+
+
+def find_table(path: Path) -> Path | None:
+    """The ``dataset.json`` of a label file, if it has one."""
+    folders = path.absolute().parents
+    places = [folders[0], *folders[LEVELS_UP.get(folders[0].name, 0) :][:1]]
+    return next((place / TABLE_NAME for place in places if (place / TABLE_NAME).is_file()), None)
+
+
+def read_label_file(path: Path) -> tuple[Structure, ...]:
+    """Every structure of the file's table as a mask on the file's canonical grid, empty ones included."""
+    table, content = _read_table(path)
+    info = DatasetInfo.from_dataset_json(content, table) if KEY in content else None
+    regions = _plain_regions(content, table) if info is None else {}
+    labels = read_volume(path)
+    try:
+        if info is None:
+            return _plain_structures(labels, regions)
+        return tuple(info.protocol[name].with_shape(mask) for name, mask in decode(labels, info).items())
+    except InputError as error:
+        raise InputError(f"{path} does not fit {table}. {error}") from error
+
+
+def label_file_protocol(path: Path) -> Protocol | None:
+    """The protocol of the model that made a label file; None for a stock nnU-Net model."""
+    table, content = _read_table(path)
+    return DatasetInfo.from_dataset_json(content, table).protocol if KEY in content else None
+
+
+def _read_table(path: Path) -> tuple[Path, dict[str, Any]]:
+    table = find_table(path)
+    if table is None:
+        raise InputError(
+            f"{path} has no {TABLE_NAME} beside it, so what its values mean is unknown. Put the one that "
+            "nnUNetv2_predict wrote, or the model's own, into the same folder."
+        )
+    try:
+        if table.stat().st_size > MAX_TABLE_BYTES:
+            raise ValueError(f"it is larger than {MAX_TABLE_BYTES // 10**6} MB")
+        content = json.loads(table.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{table} cannot be read: {error}. Copy it again from the model's folder.") from error
+    return table, content
+
+
+def _plain_regions(content: dict[str, Any], table: Path) -> dict[str, list[int]]:
+    """A stock model's labels, each a value or a list of them."""
+    try:
+        return {
+            name: [int(value) for value in (values if isinstance(values, list) else [values])]
+            for name, values in content["labels"].items()
+        }
+    except (KeyError, AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f'{table} does not give "labels" as nnU-Net v2 does, such as {{"background": 0, "Bladder": 1}}. '
+            "Copy it again from the model's folder."
+        ) from error
+
+
+def _plain_structures(labels: Volume, regions: dict[str, list[int]]) -> tuple[Structure, ...]:
+    box = bounding_box(labels.array)
+    values, start = labels.array[box], [part.start for part in box]
+    known = [0, *(value for region in regions.values() for value in region)]
+    if (strange := values[~np.isin(values, known)]).size:
+        raise InputError(
+            f"The value {strange[0]} is none of its labels. Use the {TABLE_NAME} of the model that made the file, "
+            "and never interpolate labels."
+        )
+    return tuple(
+        Structure(name, Mask.from_array(np.isin(values, region, kind="sort"), labels.grid, start))
+        for name, region in regions.items()
+        if name != "ignore" and 0 not in region
+    )
