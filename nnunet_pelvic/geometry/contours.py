@@ -5,8 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask
+
+SAME_PLANE_MM = 0.06  # positions are often rounded to 0.1 mm
+ON_SLICE = 0.1  # in slices: a contour this near a slice was drawn on it
+FLAT = 0.25  # in slices: how far a contour may lean out of the slice plane
+MAX_SLAB_MM = 10.0  # contours further apart than this are separate pieces, not coarse slices
+TIE = 1e-6  # in voxels: a centre this near an edge lies on it
+MAX_CROSSINGS = 50_000_000  # of edges with voxel rows; a body outline on 2,000 slices has 4 million
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +27,110 @@ class Contours:
     def empty(self) -> bool:
         return not self.polygons
 
+    def planes(self, grid: Grid) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """The planes that hold contours, in increasing mm from `grid`'s first slice, and each polygon's plane."""
+        if self.empty:
+            return np.zeros(0), np.zeros(0, np.intp)
+        starts = np.cumsum([0, *(len(polygon) for polygon in self.polygons[:-1])])
+        depths = (np.concatenate(self.polygons) - grid.origin) @ np.linalg.inv(grid.axes)[:, 0]
+        low, high = np.minimum.reduceat(depths, starts), np.maximum.reduceat(depths, starts)
+        lean = (high - low).max()
+        if not lean <= FLAT * grid.thicknesses.min():
+            raise InputError(
+                f"A contour leans {lean:.3g} mm out of the slice plane, so it was not drawn on these slices. "
+                "Export the structures on the axial slices of this scan."
+            )
+        middles = (low + high) / 2
+        ordered = np.sort(middles)
+        first = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > SAME_PLANE_MM + lean)
+        lowest, highest = ordered[first], np.maximum.reduceat(ordered, first)
+        if (highest - lowest).max() > 2 * SAME_PLANE_MM + lean:
+            raise InputError(
+                f"Contour planes lie less than {SAME_PLANE_MM + lean:.2g} mm apart and cannot be told from each "
+                "other. Export the structures on the slices of this scan."
+            )
+        return (lowest + highest) / 2, np.searchsorted(lowest, middles, side="right") - 1
+
     def on(self, grid: Grid) -> Mask:
-        """The voxels of `grid` whose centres are inside."""
-        raise NotImplementedError
+        """The voxels of `grid` whose centres are inside.
+
+        Contours drawn on the slices fill those slices only. Otherwise each contour plane stands for a slab reaching
+        half-way to its neighbours, and a slice takes the plane in whose slab it lies. A centre exactly on an edge is
+        inside on the side of the lower indices, so that structures sharing an edge never share a voxel.
+        """
+        planes, plane_of_polygon = self.planes(grid)
+        sources = _plane_of_each_slice(planes, grid)
+        slices = np.flatnonzero(sources >= 0)
+        if not slices.size:
+            return Mask(np.zeros((0, 0, 0), dtype=bool), grid)
+        used, layer_of_slice = np.unique(sources[slices], return_inverse=True)
+        kept = np.flatnonzero(np.isin(plane_of_polygon, used))
+        layers, corner = _fill([self.polygons[i] for i in kept], np.searchsorted(used, plane_of_polygon[kept]), grid)
+        if not len(layers) == len(slices) == slices[-1] - slices[0] + 1:
+            spread = np.zeros((slices[-1] - slices[0] + 1, *layers.shape[1:]), dtype=bool)
+            spread[slices - slices[0]] = layers[layer_of_slice]
+            layers = spread
+        return Mask.from_array(layers, grid, (slices[0], *corner))
+
+
+def locate(planes: NDArray, grid: Grid) -> tuple[NDArray[np.intp], NDArray[np.bool_], NDArray[np.bool_]]:
+    """For planes in mm from the first slice: the nearest slice, whether each is on it, and whether in the scan."""
+    at, thicknesses = grid.planes, grid.thicknesses
+    nearest = np.searchsorted((at[1:] + at[:-1]) / 2, planes)
+    tolerance = max(ON_SLICE * thicknesses.min(), SAME_PLANE_MM)
+    within = (planes > at[0] - thicknesses[0] / 2) & (planes <= at[-1] + thicknesses[-1] / 2)
+    return nearest, np.abs(planes - at[nearest]) <= tolerance, within
+
+
+def _plane_of_each_slice(planes: NDArray, grid: Grid) -> NDArray[np.intp]:
+    """The index of the contour plane that fills each slice, or -1."""
+    sources = np.full(grid.shape[0], -1, np.intp)
+    nearest, on_slice, within = locate(planes, grid)
+    if on_slice[within].all() and np.diff(nearest[within]).all():
+        sources[nearest[within]] = np.flatnonzero(within)
+        return sources
+    gaps = np.diff(planes)
+    step = np.sort(gaps)[(len(gaps) - 1) // 2] if len(gaps) else np.inf
+    if step > (MAX_SLAB_MM if len(gaps) > 1 else grid.spacing[0]):
+        sources[nearest[within]] = np.flatnonzero(within)
+        return sources
+    # A gap is bridged if it is no wider than the usual one, or than a slice: anything wider separates two pieces.
+    reach = np.concatenate([[step], np.where(gaps < max(1.5 * step, grid.spacing[0]), gaps, step), [step]]) / 2
+    at = grid.planes + TIE
+    slab = np.searchsorted(planes - reach[:-1], at, side="right") - 1
+    return np.where((slab >= 0) & (at < (planes + reach[1:])[slab]), slab, sources)
+
+
+def _fill(polygons: list[NDArray], layer_of_polygon: NDArray, grid: Grid) -> tuple[NDArray[np.bool_], NDArray]:
+    """Even-odd scan conversion of all polygons at once: ``(layers, rows, columns)``, and its first row and column."""
+    sizes = np.array([len(polygon) for polygon in polygons])
+    points = grid.to_index(np.concatenate(polygons))[:, 1:] - TIE
+    y, x = np.ascontiguousarray(points.T)
+    corner = np.clip(np.ceil([y.min(), x.min()]), 0, grid.shape[1:]).astype(np.intp)
+    stop = np.clip(np.ceil([y.max(), x.max()]), 0, grid.shape[1:]).astype(np.intp)
+    shape = (layer_of_polygon.max() + 1, *(stop - corner))
+
+    here = np.arange(len(y))
+    following = here + 1
+    following[np.cumsum(sizes) - 1] -= sizes
+    # Every edge is walked towards higher rows, so the two sides of a keyhole's channel cancel exactly.
+    rising = y <= y[following]
+    low, high = np.where(rising, here, following), np.where(rising, following, here)
+    next_row = np.clip(np.ceil(y), corner[0], stop[0]).astype(np.intp)
+    counts = next_row[high] - next_row[low]
+    if counts.sum() > MAX_CROSSINGS:
+        raise InputError(
+            f"A structure's contours cross the voxel rows more than {MAX_CROSSINGS:,} times, which is past the limit. "
+            "Smooth the structure, or leave it out of the export."
+        )
+    edge = np.repeat(here, counts)
+    low, high = low[edge], high[edge]
+    rows = next_row[low] + np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge]
+    crossings = x[low] + (rows - y[low]) * (x[high] - x[low]) / (y[high] - y[low])
+    columns = np.clip(np.ceil(crossings), corner[1], stop[1]).astype(np.intp)
+
+    # Each row has an even number of crossings, so in memory order they switch between outside and inside.
+    layers = np.repeat(layer_of_polygon, sizes)[edge]
+    switches = np.sort((layers * shape[1] + rows - corner[0]) * shape[2] + columns - corner[1])
+    runs = np.diff(switches, prepend=0, append=np.prod(shape))
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(shape), corner
