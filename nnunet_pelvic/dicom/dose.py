@@ -9,6 +9,7 @@ import numpy as np
 import pydicom
 from pydicom import Dataset
 
+from nnunet_pelvic.dicom.elements import cause_of, code, items, number, reading, require_whole
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import POSITION_TOLERANCE_MM, Grid, triple
 from nnunet_pelvic.geometry.volume import Volume
@@ -17,30 +18,29 @@ log = logging.getLogger(__name__)
 
 WHOLE = ("PLAN", "MULTI_PLAN")
 PARTS = ("FRACTION", "BEAM", "BRACHY")  # of the whole course; the other summation types are of one session or less
+IMAGING = ("SETUP", "OPEN_PORTFILM", "TRMT_PORTFILM")
 REMEDY = "Export the plan's total dose, in absolute units."
 
 Field = tuple[int, int]  # a fraction group's number, and the number of a beam or application setup in it
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _File:
+    """What the header of an RTDOSE says.
+
+    Attributes:
+        groups: The fraction groups that it is the dose of, or of some `fields` of which.
+        obstacle: Why it cannot be used, as the rest of a sentence.
+        foreign: Whether it is no dose of this scan at all.
+    """
+
     path: Path
-    header: Dataset
-
-    @property
-    def summation(self) -> str:
-        return str(self.header.get("DoseSummationType") or "PLAN").upper()
-
-    @property
-    def plans(self) -> frozenset[str]:
-        return frozenset(
-            str(p.get("ReferencedSOPInstanceUID", "")) for p in self.header.get("ReferencedRTPlanSequence", ())
-        )
-
-    @property
-    def groups(self) -> list[Dataset]:
-        plans = self.header.get("ReferencedRTPlanSequence", ())
-        return [group for plan in plans for group in plan.get("ReferencedFractionGroupSequence", ())]
+    summation: str
+    plans: frozenset[str]
+    groups: frozenset[int]
+    fields: frozenset[Field]
+    obstacle: str | None
+    foreign: bool
 
 
 def read_dose(files: Iterable[Path], *, frame_of_reference: str | None = None) -> Volume:
@@ -53,125 +53,128 @@ def read_dose(files: Iterable[Path], *, frame_of_reference: str | None = None) -
         files: RTDOSE files, and the RTPLAN if there is one. Other DICOM objects are ignored.
         frame_of_reference: The UID of the structures' frame. A dose in another one is not used.
     """
-    found = [_File(path, _read(path, pixels=False)) for path in files]
-    doses = list(
-        {f.header.get("SOPInstanceUID") or f.path: f for f in found if f.header.get("Modality") == "RTDOSE"}.values()
-    )
-    plans = {str(f.header.get("SOPInstanceUID")): f.header for f in found if f.header.get("Modality") == "RTPLAN"}
-    if not doses:
-        raise InputError(f"There is no RTDOSE in {_names(found) or 'the input'}. {REMEDY}")
-    obstacles = {dose: _obstacle(dose, frame_of_reference) for dose in doses}
-    usable = [dose for dose in doses if not obstacles[dose]]
+    files, found, plans = [Path(file) for file in files], {}, {}
+    for path in files:
+        with reading(path):
+            header = pydicom.dcmread(path, force=True, stop_before_pixels=True)
+            uid, modality = code(header, "SOPInstanceUID"), code(header, "Modality")
+            if modality == "RTDOSE":
+                dose = _describe(path, header, frame_of_reference)
+                found[uid or path, dose.summation, dose.plans, dose.fields] = dose  # a copy counts once
+            elif modality == "RTPLAN":
+                plans[uid] = path
+    if not found:
+        raise InputError(f"There is no RTDOSE in {', '.join(map(str, files[:3])) or 'the input'}. {REMEDY}")
+    doses = [dose for dose in found.values() if not dose.foreign] or list(found.values())
+    usable = [dose for dose in doses if not dose.obstacle]
     if not usable:
-        raise InputError(f"{doses[0].path} {obstacles[doses[0]]}")
-    for dose in doses:
-        if obstacles[dose]:
-            log.warning("A dose file is not used: it %s", obstacles[dose])
+        raise InputError(f"{doses[0].path} {doses[0].obstacle}")
     whole = [dose for dose in usable if dose.summation in WHOLE]
-    if len(whole) > 1 or len({dose.plans for dose in usable}) > 1:
+    if len(whole) > 1 or len({dose.plans for dose in doses}) > 1:
         raise InputError(
-            f"{usable[0].path.parent} holds more than one plan's dose ({_names(usable)}), and plans are never summed. "
+            f"{doses[0].path.parent} holds more than one plan's dose ({_names(doses)}), and plans are never summed. "
             "Keep one plan's files, or export a plan sum from the planning system."
         )
     if whole:
         return _volume(whole[0].path)
-    return _sum_of_parts(usable, plans.get(min(usable[0].plans, default="")))
+    plan = plans.get(min(usable[0].plans, default=""))
+    return _sum_of_parts(usable, _planned(plan) if plan else frozenset())
 
 
 def _names(files: list[_File]) -> str:
     return ", ".join(file.path.name for file in files[:4]) + (", ..." if len(files) > 4 else "")
 
 
-def _read(path: Path, *, pixels: bool) -> Dataset:
-    return pydicom.dcmread(path, force=True, stop_before_pixels=not pixels)
+def _describe(path: Path, header: Dataset, frame: str | None) -> _File:
+    summation, units = code(header, "DoseSummationType").upper() or "PLAN", code(header, "DoseUnits").upper()
+    elsewhere = bool(frame) and code(header, "FrameOfReferenceUID") not in (frame, "")
+    obstacles = {
+        "is in another frame of reference than the structures. Export the dose on their own CT.": elsewhere,
+        f"holds no dose grid. {REMEDY}": "Rows" not in header,
+        f"has {units.lower() or 'no'} dose units, not gray. {REMEDY}": units != "GY",
+        f"is a dose difference or uncertainty (Dose Type ERROR). {REMEDY}": code(header, "DoseType") == "ERROR",
+        f"is not the dose of a whole course (Dose Summation Type {summation}). {REMEDY}": summation
+        not in WHOLE + PARTS,
+    }
+    plans = items(header, "ReferencedRTPlanSequence")
+    groups = {
+        int(number(group, "ReferencedFractionGroupNumber") or 1): group
+        for plan in plans
+        for group in items(plan, "ReferencedFractionGroupSequence")
+    }
+    return _File(
+        path,
+        summation,
+        frozenset(code(plan, "ReferencedSOPInstanceUID") for plan in plans),
+        frozenset(groups),
+        frozenset((key, field) for key, group in groups.items() for field in _fields(group)),
+        next((text for text, applies in obstacles.items() if applies), None),
+        elsewhere or "Rows" not in header,
+    )
 
 
-def _obstacle(dose: _File, frame: str | None) -> str | None:
-    """Why a file cannot be part of the dose, as the rest of a sentence."""
-    header = dose.header
-    if not header.get("Rows"):
-        return f"holds no dose grid. {REMEDY}"
-    if frame and (header.get("FrameOfReferenceUID") or frame) != frame:
-        return "is in another frame of reference than the structures. Export the dose that was calculated on their CT."
-    if (units := str(header.get("DoseUnits") or "unstated").upper()) != "GY":
-        return f"has {units.lower()} dose units, not gray. {REMEDY}"
-    if header.get("DoseType") == "ERROR":
-        return f"is a dose difference or uncertainty (Dose Type ERROR). {REMEDY}"
-    if dose.summation not in WHOLE + PARTS:
-        return f"is not the dose of a whole course (Dose Summation Type {dose.summation}). {REMEDY}"
-    return None
+def _fields(group: Dataset) -> set[int]:
+    """The numbers of a fraction group's beams or application setups, without those that have no monitor units."""
+    beams = [beam for beam in items(group, "ReferencedBeamSequence") if number(beam, "BeamMeterset") != 0]
+    setups = items(group, "ReferencedBrachyApplicationSetupSequence")
+    found = [number(beam, "ReferencedBeamNumber") for beam in beams]
+    found += [number(setup, "ReferencedBrachyApplicationSetupNumber") for setup in setups]
+    return {int(field) for field in found if field is not None}
 
 
-def _fields(group: Dataset, number: int) -> set[Field]:
-    beams = [b.get("ReferencedBeamNumber") for b in group.get("ReferencedBeamSequence", ())]
-    setups = [
-        s.get("ReferencedBrachyApplicationSetupNumber")
-        for s in group.get("ReferencedBrachyApplicationSetupSequence", ())
-    ]
-    return {(number, int(field)) for field in beams + setups if field is not None}
+def _planned(path: Path) -> frozenset[Field]:
+    """The fields of an RTPLAN that deliver dose."""
+    with reading(path):
+        plan = pydicom.dcmread(path, force=True)
+        require_whole(plan)
+        beams = items(plan, "BeamSequence") + items(plan, "IonBeamSequence")
+        imaging = {number(beam, "BeamNumber") for beam in beams if code(beam, "TreatmentDeliveryType") in IMAGING}
+        return frozenset(
+            (int(number(group, "FractionGroupNumber") or 1), field)
+            for group in items(plan, "FractionGroupSequence")
+            for field in _fields(group) - imaging
+        )
 
 
-def _planned(plan: Dataset) -> set[Field]:
-    """The fields that deliver dose: not set-up fields, and not those with no monitor units."""
-    beams = [*plan.get("BeamSequence", ()), *plan.get("IonBeamSequence", ())]
-    imaging = {b.get("BeamNumber") for b in beams if (b.get("TreatmentDeliveryType") or "TREATMENT") != "TREATMENT"}
-    planned = set()
-    for group in plan.get("FractionGroupSequence", ()):
-        idle = {
-            b.get("ReferencedBeamNumber") for b in group.get("ReferencedBeamSequence", ()) if b.get("BeamMeterset") == 0
-        }
-        planned |= {f for f in _fields(group, int(group.get("FractionGroupNumber") or 1)) if f[1] not in imaging | idle}
-    return planned
-
-
-def _delivered(dose: _File, planned: set[Field]) -> set[Field]:
+def _delivered(dose: _File, planned: frozenset[Field]) -> frozenset[Field]:
     """The fields whose dose a file says it holds."""
-    fields = set()
-    for group in dose.groups:
-        number = int(group.get("ReferencedFractionGroupNumber") or 1)
-        fields |= {f for f in planned if f[0] == number} if dose.summation == "FRACTION" else _fields(group, number)
-    if not dose.groups and dose.summation == "FRACTION" and len({group for group, _ in planned}) == 1:
-        return planned
-    return fields
+    if dose.summation != "FRACTION":
+        return dose.fields
+    groups = {group for group, _ in planned}
+    return frozenset(field for field in planned if field[0] in dose.groups or (not dose.groups and len(groups) == 1))
 
 
-def _sum_of_parts(parts: list[_File], plan: Dataset | None) -> Volume:
+def _sum_of_parts(parts: list[_File], planned: frozenset[Field]) -> Volume:
     folder = parts[0].path.parent
-    planned = _planned(plan) if plan else set()
     if not planned:
-        numbers = {int(group.get("ReferencedFractionGroupNumber") or 1) for group in parts[0].groups}
-        if len(parts) == 1 and parts[0].summation == "FRACTION" and numbers <= {1}:
-            return _volume(parts[0].path)  # how Pinnacle and others label the total of a plan with one prescription
+        if len(parts) == 1 and parts[0].summation == "FRACTION" and parts[0].groups <= {1}:
+            return _volume(parts[0].path)  # how some systems label the total of a plan with one prescription
         raise InputError(
             f"{folder} holds doses of single beams or fraction groups ({_names(parts)}), but not their RTPLAN, which "
             "shows whether any is missing. Give a folder that holds the RTPLAN too, or export the plan's total dose."
         )
     total: Volume | None = None
-    summed: set[Field] = set()
+    summed: list[frozenset[Field]] = []
     for part in sorted(parts, key=lambda part: -len(_delivered(part, planned))):
         fields = _delivered(part, planned)
-        if fields and fields < summed:
-            continue  # a larger part includes it
+        if fields and any(fields < larger for larger in summed):
+            continue
         volume = _volume(part.path)
-        if len(fields) > 1 and not volume.array.any():
+        if not volume.array.any():
             continue  # Oncentra writes a placeholder that names every beam
-        if not fields or fields & summed:
-            raise InputError(f"{part.path} repeats a beam of another dose file, or names none. Remove it. {REMEDY}")
-        summed |= fields
-        total = volume if total is None else _add(total, volume, part.path)
-    if total is None or planned - summed:
-        beams = ", ".join(str(beam) for _, beam in sorted(planned - summed))
+        if not fields or not fields <= planned or any(fields & other for other in summed):
+            raise InputError(f"{part.path} repeats a beam, or names none of the plan's. Remove it. {REMEDY}")
+        if total is not None and not total.grid.matches(volume.grid):
+            raise InputError(f"{part.path} is on another grid than the plan's other beam doses. {REMEDY}")
+        summed.append(fields)
+        total = volume if total is None else Volume(total.array + volume.array, total.grid)
+    if (missing := planned.difference(*summed)) or total is None:
         raise InputError(
-            f"The dose in {folder} is incomplete: beam {beams} of the plan is missing. "
-            "Give a folder that holds the dose of every beam, or export the plan's total dose."
+            f"The dose in {folder} is incomplete: beam {', '.join(str(beam) for _, beam in sorted(missing))} of the "
+            "plan is missing. Give a folder that holds the dose of every beam, or export the plan's total dose."
         )
+    log.info("Summed %d dose files, which hold all %d beams of the plan.", len(summed), len(planned))
     return total
-
-
-def _add(total: Volume, part: Volume, path: Path) -> Volume:
-    if not total.grid.matches(part.grid):
-        raise InputError(f"{path} is on another grid than the plan's other beam doses. {REMEDY}")
-    return Volume(total.array + part.array, total.grid)
 
 
 def dose_grid(header: Dataset) -> Grid:
@@ -202,19 +205,19 @@ def dose_grid(header: Dataset) -> Grid:
 
 
 def _volume(path: Path) -> Volume:
-    dataset = _read(path, pixels=True)
-    try:
-        grid = dose_grid(dataset)
-        if not 0 < (scaling := float(dataset.get("DoseGridScaling") or 0)) < np.inf:
-            raise ValueError("it has no Dose Grid Scaling")
+    with reading(path):
+        dataset = pydicom.dcmread(path, force=True)
+        try:
+            grid = dose_grid(dataset)
+            if not (scaling := number(dataset, "DoseGridScaling") or 0) > 0:
+                raise ValueError("it has no Dose Grid Scaling")
+        except ValueError as error:
+            raise InputError(f"{path} cannot be used: {cause_of(error)}. Export the 3D dose again.") from error
         if not dataset.get("PixelData"):
             raise ValueError("it holds no dose values")
         if "TransferSyntaxUID" not in dataset.file_meta:
             dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
         gray = (dataset.pixel_array * scaling).astype(np.float32)
         if gray.min() < -0.01 * gray.max():
-            raise ValueError("it has negative values")
+            raise InputError(f"{path} has negative values, so it is a dose difference. {REMEDY}")
         return Volume(gray, grid).reoriented()
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".:")
-        raise InputError(f"{path} cannot be used: {cause}. Export the 3D dose again.") from error

@@ -86,7 +86,7 @@ class Dvh:
     Attributes:
         dose_gy: Increasing doses.
         cumulative_cc: The volume inside the dose grid that receives at least each of them.
-        volume_cc: The whole structure's volume, inside the dose grid or not.
+        volume_cc: The whole structure's volume, inside the dose grid or not. If it is None, the curve is in per cent.
         coverage_pct: How much of that is inside.
         mean_gy: The mean dose of the part inside, and likewise `min_gy` and `max_gy`; None if there is no such part.
         remark: An assumption that had to be made, or why there are no values.
@@ -133,6 +133,8 @@ class Dvh:
         index = Index.parse(index) if isinstance(index, str) else index
         if self.empty or not (self.covered or index.in_cc or index.kind == "max"):
             return None
+        if index.in_cc and self.volume_cc is None:
+            return None
         if index.kind not in ("D", "V"):
             return {"mean": self.mean_gy, "min": self.min_gy, "max": self.max_gy}[index.kind]
         curve = self.cumulative_cc if index.in_cc else self.cumulative_pct
@@ -145,12 +147,13 @@ class Dvh:
         gray = np.interp(-index.amount, -curve[pair], self.dose_gy[pair])
         return float(np.clip(gray, self.min_gy or 0, np.inf if self.max_gy is None else self.max_gy))
 
+    def values(self, indices: Iterable[Index] | None = None) -> dict[str, float | None]:
+        """The volume and the indices, by default those of ``parse_indices()``, under their CSV headings."""
+        indices = parse_indices() if indices is None else indices
+        values = {"volume_cc": self.volume_cc} | {index.column: self[index] for index in indices}
+        return {column: None if value is None else round(value, 5) for column, value in values.items()}
+
 
 def dvh_row(structure: str, dvh: Dvh, indices: Iterable[Index] | None = None) -> dict[str, str | float | None]:
-    """One row of the DVH table; by default with the indices of ``parse_indices()``."""
-    values = {"volume_cc": dvh.volume_cc} | {
-        i.column: dvh[i] for i in (parse_indices() if indices is None else indices)
-    }
-    values["coverage_pct"] = dvh.coverage_pct
-    rounded = {column: None if value is None else round(value, 5) for column, value in values.items()}
-    return {"structure": structure, **rounded, "note": dvh.note}
+    """One row of the DVH table."""
+    return {"structure": structure, **dvh.values(indices), "coverage_pct": dvh.coverage_pct, "note": dvh.note}
