@@ -197,12 +197,13 @@ class CtSeries:
         if not wide.any() or self.listed == present:
             return
         steps = np.abs(np.diff(np.array([image.number for image in images], dtype=float)))
-        if steps[~wide].min() > 0:
-            wide &= steps > np.median(steps[~wide])
-        else:  # without numbers, a lone wide gap is a lost slice, and a run of equal ones is a coarser part of the scan
-            alike = np.isclose(gaps[1:], gaps[:-1], rtol=0.1)
-            wide &= ~(np.append(alike, False) | np.append(False, alike)) & (images[0].frame is None)
-            wide &= np.abs(gaps / gaps.min() - np.round(gaps / gaps.min())) < 0.05
+        numbered = steps[~wide].min() > 0
+        skipped = steps > np.median(steps[~wide]) if numbered else False
+        # Failing that, one wide gap of whole slices is a loss, and a run of equal ones is a coarser part of the scan.
+        alike = np.isclose(gaps[1:], gaps[:-1], rtol=0.1)
+        lone = ~np.append(alike, False) & ~np.append(False, alike)
+        lone &= np.abs(gaps / gaps.min() - np.round(gaps / gaps.min())) < 0.05
+        wide &= skipped | lone & (self.listed > present or not (numbered or images[0].frame is not None))
         if wide.any():
             at = int(np.argmax(np.where(wide, gaps, 0)))
             raise self._refusal(

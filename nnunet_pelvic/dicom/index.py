@@ -8,7 +8,7 @@ from pydicom import Dataset, uid
 from pydicom.datadict import keyword_dict
 from pydicom.filereader import read_partial
 
-from nnunet_pelvic.dicom.elements import PREAMBLE, cause_of, code, is_dicom, items, number
+from nnunet_pelvic.dicom.elements import PREAMBLE, cause_of, code, is_dicom, items
 from nnunet_pelvic.dicom.images import Image, images_of
 
 ROI_CONTOURS = 0x30060039
@@ -38,8 +38,7 @@ class Header:
         made: Date and time, as text that sorts.
         series: The series that a CT file is part of, or those that a structure set was drawn on.
         references: The slices that a structure set lists, the structure sets of a plan, or the plans of a dose.
-        beams: The beams that a plan delivers, or that a dose stands for.
-        summation: A dose's summation type.
+        approved: Whether a plan is approved.
         maker: A structure set's manufacturer and model.
     """
 
@@ -55,10 +54,8 @@ class Header:
     label: str = ""
     made: str = ""
     position: str = ""
-    approval: str = ""
+    approved: bool = False
     references: frozenset[str] = frozenset()
-    beams: frozenset[str] = frozenset()
-    summation: str = ""
     maker: str = ""
     images: tuple[Image, ...] = ()
 
@@ -127,24 +124,23 @@ def _describe(header: Header, dataset: Dataset) -> None:
     if not header.kind:
         raise ValueError("its header does not say what it is")
     if header.kind == "CT":
+        header.label = code(dataset, "SeriesDescription")
+        if not header.label.isascii() or "\x1b" in header.label:
+            header.label = str(dataset.SeriesDescription)
         header.series_number, header.position = code(dataset, "SeriesNumber"), code(dataset, "PatientPosition")
         header.made = (code(dataset, "SeriesDate") or code(dataset, "StudyDate")) + code(dataset, "SeriesTime")
         header.images = images_of(header.file, dataset, header.file.stat().st_size)
     elif header.kind == "RTSTRUCT":
         _describe_structure_set(header, dataset)
     elif header.kind == "RTPLAN":
-        header.label, header.approval = str(dataset.get("RTPlanLabel") or ""), code(dataset, "ApprovalStatus")
+        header.label = str(dataset.get("RTPlanLabel") or "")
+        header.approved = code(dataset, "ApprovalStatus") == "APPROVED"
         header.references = _references(items(dataset, "ReferencedStructureSetSequence"))
-        beams = items(dataset, "FractionGroupSequence", "ReferencedBeamSequence")
-        header.beams = frozenset(_uids([b for b in beams if number(b, "BeamMeterset")], "ReferencedBeamNumber"))
     elif header.kind == "RTDOSE":
-        plans = items(dataset, "ReferencedRTPlanSequence")
-        beams = [b for plan in plans for b in items(plan, "ReferencedFractionGroupSequence", "ReferencedBeamSequence")]
-        header.references, header.beams = _references(plans), frozenset(_uids(beams, "ReferencedBeamNumber"))
-        header.summation = code(dataset, "DoseSummationType")
+        header.references = _references(items(dataset, "ReferencedRTPlanSequence"))
         if "Rows" not in dataset and "DVHSequence" in dataset:
             header.kind = "DVH"
-        elif not header.summation and "Rows" not in dataset:
+        elif "DoseSummationType" not in dataset and "Rows" not in dataset:
             raise ValueError("it ends before its dose grid")
 
 

@@ -1,5 +1,7 @@
 """NIfTI, NRRD and MHA files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +19,32 @@ def image_stem(path: Path) -> str | None:
     return next((path.name[: -len(s)] for s in IMAGE_SUFFIXES if path.name.lower().endswith(s)), None)
 
 
-def read_as_stored(path: Path) -> Volume:
-    """A 3D image in the orientation of its file."""
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[sitk.ImageFileReader, Grid]]:
+    """A reader that has read the header, and the grid in the orientation of the file."""
     try:
-        image = sitk.ReadImage(path)
-        if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+        image = sitk.ImageFileReader()
+        image.SetFileName(str(path))
+        image.ReadImageInformation()
+        if image.GetDimension() != 3 or image.GetNumberOfComponents() != 1:
             raise ValueError("it is not a 3D image with one value a voxel")
         a, b, c = map(triple, np.reshape(image.GetDirection(), (3, 3)).T[::-1])
-        grid = Grid(shape3(image.GetSize()[::-1]), triple(image.GetSpacing()[::-1]), image.GetOrigin(), (a, b, c))
+        yield image, Grid(shape3(image.GetSize()[::-1]), triple(image.GetSpacing()[::-1]), image.GetOrigin(), (a, b, c))
     except (RuntimeError, ValueError) as error:
         cause = str(error).strip().splitlines()[-1].rstrip(".")
         raise InputError(f"{path} cannot be read: {cause}. Export it again as NIfTI, NRRD or MHA.") from error
-    return Volume(sitk.GetArrayFromImage(image), grid)
+
+
+def read_layout(path: Path) -> tuple[Grid, bool]:
+    """From the header alone: the canonical grid, and whether voxels are single bytes, as no CT's are."""
+    with _opened(path) as (image, grid):
+        return grid.reoriented(), image.GetPixelID() in (sitk.sitkUInt8, sitk.sitkInt8)
+
+
+def read_as_stored(path: Path) -> Volume:
+    """A 3D image in the orientation of its file."""
+    with _opened(path) as (image, grid):
+        return Volume(sitk.GetArrayFromImage(image.Execute()), grid)
 
 
 def read_volume(path: Path) -> Volume:

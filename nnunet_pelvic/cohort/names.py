@@ -1,0 +1,81 @@
+"""Names for cases and mask files that are valid and distinct on every file system."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnunet_pelvic.cohort.source import CaseSource
+from nnunet_pelvic.cohort.tree import Place
+
+MAX_NAME_BYTES = 120
+# Folders that sort an export's files or patients, and so say nothing about whose they are.
+GENERIC = re.compile(
+    r"(ct|pct|dicom|dcm|images?|scans?|series|ser?|study|st|rt|rs|rtss|rtstructs?|struct(ure)?s?)([\W_]?\d*)"
+    r"|train(ing)?|test(ing)?|val(idation)?|exports?|data|patients|cases|[\d.]+\.\d+\.\d+\.\d+",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A case before it is named.
+
+    Attributes:
+        name: The name that it should have.
+        longer: The name to fall back on if another case wants the same.
+    """
+
+    case: CaseSource
+    name: str
+    longer: str
+
+
+def safe_name(name: str) -> str:
+    """`name` itself if Windows, macOS and Linux all accept it and none hides it; otherwise the nearest that is."""
+    from pathvalidate import sanitize_filename
+
+    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    name = re.sub(r"^\.", "_", re.sub(r"(?i)^(con|prn|aux|nul|com\d|lpt\d)(?= *\.)", r"\1_", name.strip()))
+    return sanitize_filename(name, "_") or "_"
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Safe names that differ even where case is ignored. One that is fine as it stands goes before the others."""
+
+    def key(name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold()
+
+    safe = [safe_name(name) for name in names]
+    wanted, taken = set(map(key, safe)), set()
+    result = safe.copy()
+    for index in sorted(range(len(names)), key=lambda index: safe[index] != names[index]):
+        count = 1
+        while key(result[index]) in (taken if count == 1 else taken | wanted):
+            count += 1
+            result[index] = f"{safe[index]}-{count}"
+        taken.add(key(result[index]))
+    return result
+
+
+def name_cases(found: list[Found]) -> list[CaseSource]:
+    """The cases with their names, in the order of those."""
+    wanted = Counter(item.name.casefold() for item in found)
+    names = distinct_names([item.name if wanted[item.name.casefold()] == 1 else item.longer for item in found])
+    for item, name in zip(found, names, strict=True):
+        item.case.name = name
+    return sorted((item.case for item in found), key=lambda case: case.name)
+
+
+def patient_folder(place: Place, first: int, patient_id: str = "") -> int:
+    """Which of ``place[first:]``, all of which hold this patient alone, is the patient's folder.
+
+    It is one that is named after the patient's ID, else the highest with a telling name. The folder that the user
+    gave comes last, since it may be a cohort of one.
+    """
+    levels = [*range(max(first, 1), len(place)), *range(first, 1)]
+    identifier = re.compile(rf"(?<![^\W_]){re.escape(patient_id)}(?![^\W_])", re.IGNORECASE)
+    named = [level for level in levels if patient_id and identifier.search(place[level])]
+    telling = [level for level in levels if not GENERIC.fullmatch(place[level])]
+    return (named or telling or levels)[0]

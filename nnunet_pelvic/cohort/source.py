@@ -1,0 +1,66 @@
+"""A case that has been found, and not yet read."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nnunet_pelvic.case import Structure
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.volume import Volume
+
+if TYPE_CHECKING:
+    from nnunet_pelvic.dicom.ct import CtSeries
+
+
+@dataclass(eq=False, kw_only=True)
+class CaseSource(ABC):
+    """One scan of one patient. Each method reads only its own part, anew, and raises `InputError` only for that part.
+
+    Attributes:
+        name: Unique in the cohort and safe as a folder name: the patient's folder where there is one.
+        path: The case's own folder, or one of its files if it shares a folder with other cases.
+        patient_key: Equal for the scans of one patient. It identifies the patient: never log or store it.
+        has_ct: Whether there is a CT; an RTSTRUCT or masks may come alone.
+        has_structures: Whether there is a structure set of this scan, or any mask.
+        position: DICOM's Patient Position, if known.
+        series: The CT, if it is DICOM.
+        frame_of_reference: The UID of the CT's frame, or that of an RTSTRUCT without a CT.
+        series_uid: The UID of the CT's series, or of the series that an RTSTRUCT without a CT refers to.
+        keep: Whatever must live as long as the case, such as the folder that a zip was unpacked to.
+    """
+
+    name: str = ""
+    path: Path
+    patient_key: str = field(repr=False)
+    has_ct: bool
+    has_structures: bool
+    position: str | None = None
+    series: "CtSeries | None" = field(default=None, repr=False)
+    frame_of_reference: str | None = field(default=None, repr=False)
+    series_uid: str | None = field(default=None, repr=False)
+    keep: object = field(default=None, repr=False)
+
+    @abstractmethod
+    def ct(self) -> Volume:
+        """The CT in HU, in the canonical orientation."""
+
+    @abstractmethod
+    def grid(self) -> Grid | None:
+        """The CT's grid, else that of the first mask; None for an RTSTRUCT alone. No pixels are read."""
+
+    @abstractmethod
+    def structures(self) -> tuple[Structure, ...]:
+        """Every ROI or mask under its own name, empty ones included; none if the case has none."""
+
+    @abstractmethod
+    def dose(self) -> Volume | None:
+        """The dose in Gy on its own grid, or None if there is none."""
+
+    def structure_set_file(self) -> Path | None:
+        """The RTSTRUCT that `structures` reads, or None if there is none."""
+        return None
+
+    def _no_ct(self) -> InputError:
+        return InputError(f"{self.path} has structures, but no CT. Export the CT that they were drawn on with them.")
