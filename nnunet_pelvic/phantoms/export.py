@@ -13,7 +13,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, RTDoseStorage, R
 
 from nnunet_pelvic import __version__
 from nnunet_pelvic.case import Case
-from nnunet_pelvic.cohort.find import find_cases
+from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.write_structure_set import write_structure_set
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import new_folder
@@ -50,9 +50,7 @@ def write_export(case: Case, folder: Path, *, position: str = "HFS", structures:
     with new_folder(folder) as partial:
         _write_ct(case.ct.reoriented(axes), study, position, partial)
         if structures and case.structures:
-            series = find_cases(partial).cases[0].series
-            assert series is not None
-            path = partial / "RS.dcm"
+            series, path = CtSeries.from_files(sorted(partial.iterdir())), partial / "RS.dcm"
             write_structure_set(path, series, case.structures, label="SYNTHETIC")
             path.rename(partial / f"RS.{dcmread(path, specific_tags=['SOPInstanceUID']).SOPInstanceUID}.dcm")
         if structures and case.dose is not None:
