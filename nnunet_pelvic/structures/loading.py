@@ -35,17 +35,24 @@ def protocol_file(name_or_path: str | Path) -> Path:
     return path
 
 
+def protocol_text(name_or_path: str | Path) -> str:
+    """A protocol's TOML, comments included."""
+    path = protocol_file(name_or_path)
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES // 1000} kB, so it is no protocol. Give a TOML file.")
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, which TOML must be. Save it with the encoding UTF-8.") from error
+
+
 def load_protocol(name_or_path: str | Path | Protocol) -> Protocol:
     """A built-in protocol by its name, or the protocol in a TOML file. One that is loaded already passes through."""
     if isinstance(name_or_path, Protocol):
         return name_or_path
     path = protocol_file(name_or_path)
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES // 1000} kB, so it is no protocol. Give a TOML file.")
     try:
-        data = tomllib.loads(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text, which TOML must be. Save it with the encoding UTF-8.") from error
+        data = tomllib.loads(protocol_text(name_or_path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Correct it; `nnunet-pelvic protocols pelvis` prints an example."

@@ -11,7 +11,7 @@ import numpy as np
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask
-from nnunet_pelvic.structures.names import keys, organ_named, plain, side_of, spellings, words
+from nnunet_pelvic.structures.names import keys, organ_named, plain, side_of, spellings, word_runs
 from nnunet_pelvic.structures.protocol import Protocol
 
 # How closely an ROI's name fits a structure; of several ROIs, the closest is used.
@@ -50,9 +50,8 @@ def match_name(roi: str, protocol: Protocol) -> str | None:
 
 def suggest(roi: str, protocol: Protocol) -> list[str]:
     """Structures that an unmatched ROI name resembles, for a person to decide on."""
-    table, side, parts = _spellings(protocol), side_of(roi), words(roi)[:12]
-    runs = ("".join(parts[i : i + size]) for size in range(len(parts), 0, -1) for i in range(len(parts) - size + 1))
-    longest = next((run for run in runs if run in table and len(run) > 3), None)
+    table, side = _spellings(protocol), side_of(roi)
+    longest = next((run for run in word_runs(roi) if run in table and len(run) > 3), None)
     found = [table[longest][0]] if longest else []
     for spec in protocol.structures:
         if (organ := organ_named(spec.name)) and not organ.near.isdisjoint(keys(roi)):

@@ -5,7 +5,7 @@ import tomllib
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Literal
 
@@ -38,6 +38,12 @@ def words(name: str) -> list[str]:
     """The plain words of a name, which punctuation or a capital letter separates."""
     bare = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
     return [word for part in WORD_BREAK.split(bare) if (word := plain(part))]
+
+
+def word_runs(name: str) -> list[str]:
+    """Every run of neighbouring words, joined, from the longest to the shortest."""
+    parts = words(name)[:12]
+    return ["".join(parts[i : i + size]) for size in range(len(parts), 0, -1) for i in range(len(parts) - size + 1)]
 
 
 def _split_side(name: str) -> tuple[str, Side] | None:
@@ -96,6 +102,7 @@ def vocabulary() -> tuple[Organ, ...]:
     return tuple(organs)
 
 
+@lru_cache(maxsize=4096)
 def organ_named(name: str) -> Organ | None:
     """The organ of the vocabulary that a name means."""
     wanted = keys(name)

@@ -199,7 +199,12 @@ class Protocol(Table):
         def pruned(table: Table, *fields: str) -> dict[str, Any]:
             return table.model_dump() | {f: [n for n in getattr(table, f) if n not in names] for f in fields}
 
-        structures = [pruned(spec, "union_of", "overlaps") for spec in self.structures if spec.name not in names]
+        def kept_parts(name: str) -> list[str]:
+            parts = (kept_parts(part) if part in names else [part] for part in self[name].union_of)
+            return list(dict.fromkeys(n for group in parts for n in group))
+
+        kept = (spec for spec in self.structures if spec.name not in names)
+        structures = [pruned(spec, "overlaps") | {"union_of": kept_parts(spec.name)} for spec in kept]
         refine = pruned(self.refine, "structures", "landmarks") if self.refine else {}
         changes = {"structures": structures, "refine": refine if refine.get("structures") else None}
         return Protocol.model_validate(self.model_dump() | changes)

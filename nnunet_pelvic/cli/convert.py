@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nnunet_pelvic.cli.options import PROTOCOL_HELP, DatasetId, Overwrite
+
+
+def command(
+    exports: Annotated[list[Path], Argument(metavar="EXPORT..", help="DICOM trees, zip files or mask folders.")],
+    dataset: DatasetId,
+    protocol: Annotated[str, Option("-p", "--protocol", help=PROTOCOL_HELP)],
+    test: Annotated[float, Option(help="Patients to hold out: a number (15) or a share (0.1).")] = 0,
+    exclude: Annotated[list[str] | None, Option(metavar="CASE", help="Leave out this case. Repeatable.")] = None,
+    exclude_metal: Annotated[bool, Option("--exclude-metal", help="Leave out patients with a prosthesis.")] = False,
+    keys: Annotated[Path | None, Option(help="Folder for the pseudonym key.  [default: <nnUNet_raw>_keys]")] = None,
+    workers: Annotated[int | None, Option(min=1, help="Patients at once.  [default: the cores, up to 8]")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make an nnU-Net raw dataset of one or more exports."""
+    from nnunet_pelvic.dataset_conversion.convert import convert
+
+    result = convert(
+        exports,
+        dataset,
+        protocol,
+        test=test,
+        exclude=exclude or (),
+        exclude_metal=exclude_metal,
+        keys=keys,
+        workers=workers,
+        overwrite=overwrite,
+    )
+    counts = f"{len(result.training)} for training, {len(result.test)} held out, {len(result.left_out)} left out"
+    print(f"{'Converted' if result.changed else 'Already up to date'}: {counts}.")
+    print(f"Pseudonym key, to be kept private: {result.key}")
+    if result.test:
+        print(f"Test patients, for `contour` and `evaluate`: {result.held_out}")
+    print(result.folder)
