@@ -1,17 +1,21 @@
 """NIfTI, NRRD and MHA files."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from isal import igzip, isal_zlib
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid, shape3, triple
 from nnunet_pelvic.geometry.volume import Volume
 
 IMAGE_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
+BLOCK_BYTES = 2**20
 
 
 def image_stem(path: Path) -> str | None:
@@ -30,7 +34,7 @@ def _opened(path: Path) -> Iterator[tuple[sitk.ImageFileReader, Grid]]:
             raise ValueError("it is not a 3D image with one value a voxel")
         a, b, c = map(triple, np.reshape(image.GetDirection(), (3, 3)).T[::-1])
         yield image, Grid(shape3(image.GetSize()[::-1]), triple(image.GetSpacing()[::-1]), image.GetOrigin(), (a, b, c))
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
         cause = str(error).strip().splitlines()[-1].rstrip(".")
         raise InputError(f"{path} cannot be read: {cause}. Export it again as NIfTI, NRRD or MHA.") from error
 
@@ -43,7 +47,16 @@ def read_layout(path: Path) -> tuple[Grid, bool]:
 
 def read_as_stored(path: Path) -> Volume:
     """A 3D image in the orientation of its file."""
-    with _opened(path) as (image, grid):
+    with _opened(path) as (image, grid), tempfile.TemporaryDirectory() as scratch:
+        # ITK fills a NIfTI file that ends early with zeros, and ignores gzip's checksum.
+        if path.name.lower().endswith(".nii.gz"):
+            image.SetFileName(str(plain := Path(scratch) / "image.nii"))
+            with igzip.open(path) as source, plain.open("wb") as sink:
+                shutil.copyfileobj(source, sink, BLOCK_BYTES)
+        if image.HasMetaDataKey("vox_offset") and image.GetFileName().lower().endswith(".nii"):
+            start, bits = (float(image.GetMetaData(key)) for key in ("vox_offset", "bitpix"))
+            if Path(image.GetFileName()).stat().st_size < start + np.prod(grid.shape) * bits / 8:
+                raise ValueError("it is cut short")
         return Volume(sitk.GetArrayFromImage(image.Execute()), grid)
 
 
@@ -60,4 +73,10 @@ def write_volume(volume: Volume, path: Path) -> None:
     image.SetSpacing(volume.grid.spacing[::-1])
     image.SetOrigin(volume.grid.origin)
     image.SetDirection(np.array(volume.grid.axes)[::-1].T.ravel().tolist())
-    sitk.WriteImage(image, path, useCompression=True, compressionLevel=1)
+    if not path.name.endswith(".nii.gz"):
+        sitk.WriteImage(image, path, useCompression=True, compressionLevel=1)
+        return
+    with tempfile.TemporaryDirectory() as scratch:  # ISA-L compresses a CT eight times as fast as ITK does
+        sitk.WriteImage(image, plain := Path(scratch) / "image.nii")
+        with plain.open("rb") as source, path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as sink:
+            shutil.copyfileobj(source, sink, BLOCK_BYTES)
