@@ -123,7 +123,8 @@ class Grid:
         """The voxels of this grid that `other`'s voxels cover, and `margin` more on each side."""
         corners = np.array(list(np.ndindex(2, 2, 2))) * other.shape - 0.5
         indices = self.to_index(other.to_patient(corners))
-        start, stop = np.floor(indices.min(axis=0) + 0.5) - margin, np.ceil(indices.max(axis=0) + 0.5) + margin
+        edges = np.round(indices + 0.5, 6)  # an edge that the grids share must not add a voxel
+        start, stop = np.floor(edges.min(axis=0)) - margin, np.ceil(edges.max(axis=0)) + margin
         return box_between(np.clip(start, 0, self.shape), np.clip(stop, 0, self.shape))
 
     def even(self) -> "Grid":
@@ -139,12 +140,12 @@ class Grid:
         step = np.array(even.shape) / np.asarray(shape)
         return Grid(shape3(shape), triple(step * even.spacing), triple(even.to_patient((step - 1) / 2)), even.axes)
 
-    def matches(self, other: "Grid") -> bool:
+    def matches(self, other: "Grid", tolerance_mm: float = POSITION_TOLERANCE_MM) -> bool:
         """Whether every voxel of the two grids is in the same place."""
         if self.shape != other.shape:
             return False
         probes = [(k, 0, 0) for k in range(self.shape[0])] + [(0, self.shape[1], 0), (0, 0, self.shape[2])]
-        return bool(np.abs(self.to_patient(probes) - other.to_patient(probes)).max() <= POSITION_TOLERANCE_MM)
+        return bool(np.abs(self.to_patient(probes) - other.to_patient(probes)).max() <= tolerance_mm)
 
     def reorientation(self, axes: ArrayLike = CANONICAL_AXES) -> tuple[Shape, tuple[int, ...]]:
         """The transposition, and then the axes to flip, that bring this grid closest to `axes`."""
