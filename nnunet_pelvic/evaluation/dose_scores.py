@@ -1,0 +1,75 @@
+"""The reference's dose in the reference's and the predicted structures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from nnunet_pelvic.cohort.find import CaseSource
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.evaluation.alignment import Aligned, Roi
+from nnunet_pelvic.evaluation.dvh import Dvh, Index, compute_dvh, dvh_row, parse_indices
+from nnunet_pelvic.evaluation.dvh_reference import cross_check, find_reference, read_reference_dvhs
+from nnunet_pelvic.evaluation.results import Dose, Score
+from nnunet_pelvic.geometry.volume import Volume
+
+CURVE_POINTS = 200
+UNTESTED = ("Dmin", "Dmax", "D98", "D50", "D2", "D2cc")
+
+
+@dataclass(frozen=True)
+class DoseScorer:
+    """Attributes:
+    tested: The paper's indices, D95, D5 and any new ones of the user's, which are tested and shown in the report.
+    planned: For a case's name, the planning system's own DVHs of its reference structures.
+    """
+
+    indices: Sequence[Index]
+    tested: Sequence[Index]
+    planned: dict[str, dict[str, Dvh]]
+
+    @classmethod
+    def from_options(cls, extra: Sequence[str], tps_dvh: Path | None, sources: Sequence[CaseSource]) -> Self:
+        indices = parse_indices(extra)
+        tested = [index for index in indices if index not in map(Index.parse, UNTESTED)]
+        return cls(indices, tested, _read_planned(tps_dvh, sources) if tps_dvh else {})
+
+    def __call__(self, source: CaseSource, aligned: Aligned, scores: list[Score]) -> list[Score]:
+        """`scores`, with their doses if the case has one."""
+        if (dose := source.dose()) is None:
+            return scores
+        planned = self.planned.get(source.name)
+        reference = {key: self._dose(roi, dose, aligned, planned) for key, roi in aligned.reference.items()}
+        return [
+            replace(
+                score,
+                reference_dose=reference[score.structure],
+                prediction_dose=self._dose(roi, dose, aligned) if roi else None,
+            )
+            for score in scores
+            for roi in [aligned.predicted[score.model].get(score.structure)]
+        ]
+
+    def _dose(self, roi: Roi, dose: Volume, aligned: Aligned, planned: dict[str, Dvh] | None = None) -> Dose:
+        dvh = compute_dvh(roi.shape, dose, scan=aligned.grid)
+        row = dvh_row(roi.name, dvh, self.indices)
+        if planned:
+            row |= cross_check(dvh, find_reference(roi.name, planned), self.indices)
+        if not dvh.covered:
+            return Dose(row, None)
+        gray = np.linspace(0, dvh.dose_gy[-1], CURVE_POINTS)
+        return Dose(row, np.array([gray, np.interp(gray, dvh.dose_gy, dvh.cumulative_pct)], dtype=np.float32))
+
+
+def _read_planned(path: Path, sources: Sequence[CaseSource]) -> dict[str, dict[str, Dvh]]:
+    """The planning system's DVHs: one case's text export or RTDOSE, or a folder of them named after the cases."""
+    if path.is_dir():
+        named = {file.stem.casefold(): file for file in path.iterdir()}
+        files = {source: named[source.name.casefold()] for source in sources if source.name.casefold() in named}
+    else:
+        files = {sources[0]: path} if len(sources) == 1 else {}
+    if not files:
+        raise InputError(f"{path} belongs to no case. Give a folder with a file for each case, named after the case.")
+    return {source.name: read_reference_dvhs(file, source.structure_set_file()) for source, file in files.items()}

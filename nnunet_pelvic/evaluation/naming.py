@@ -1,0 +1,56 @@
+"""Which ROI of a prediction stands against which ROI of the reference, when no protocol says so."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from nnunet_pelvic.case import Structure
+from nnunet_pelvic.structures.names import keys, organ_named, plain
+
+
+@lru_cache(maxsize=4096)
+def meaning(name: str) -> str:
+    """One key for all spellings of a name: ``LeftParotid``, ``Parotid-Lt`` and ``Parotid_L`` share theirs."""
+    organ = organ_named(name)
+    return organ.name if organ else keys(name)[-1] or name
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The user's instructions about ROI names.
+
+    Attributes:
+        suffixes: Endings that mark the ROIs of a model, such as ``_DL``. The reference is what has none of them.
+        aliases: For an ROI name, the name to treat it as.
+    """
+
+    suffixes: Sequence[str] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def reference(self, structures: Iterable[Structure]) -> list[Structure]:
+        endings = tuple(suffix.lower() for suffix in self.suffixes)
+        return [self._renamed(s, s.name) for s in structures if not s.name.lower().endswith(endings)]
+
+    def prediction(self, structures: Iterable[Structure], suffix: str) -> list[Structure]:
+        """The ROIs that end in `suffix`, without it."""
+        marked = (s for s in structures if s.name.lower().endswith(suffix.lower()))
+        return [self._renamed(s, s.name[: len(s.name) - len(suffix)].strip()) for s in marked]
+
+    def _renamed(self, structure: Structure, name: str) -> Structure:
+        spelt = plain(structure.name), plain(name)
+        return replace(structure, name=next((new for old, new in self.aliases.items() if plain(old) in spelt), name))
+
+
+def by_meaning(structures: Iterable[Structure]) -> dict[str, list[Structure]]:
+    groups = defaultdict(list)
+    for structure in structures:
+        groups[meaning(structure.name)].append(structure)
+    return dict(groups)
+
+
+def choose(candidates: Sequence[Structure], others: Collection[str]) -> list[Structure]:
+    """Of ROIs with one meaning, the only one that has contours, or else those named exactly as one of `others`."""
+    filled = [structure for structure in candidates if not structure.shape.empty]
+    names = [structure.name for structure in filled]
+    return filled if len(filled) < 2 else [s for s in filled if s.name in others and names.count(s.name) == 1]

@@ -1,0 +1,61 @@
+"""The grid on which one case's contours are compared."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.contours import Contours
+from nnunet_pelvic.geometry.grid import Grid, shape3, triple
+from nnunet_pelvic.geometry.volume import Mask
+
+PIXEL_MM = 1.0  # when no side has a CT or a mask
+MAX_VOXELS = 2**32
+Shapes = Sequence[Contours | Mask]
+
+
+def grid_without_scan(reference: Shapes, predicted: Shapes) -> Grid:
+    """The first mask's voxels, or else 1 mm pixels on the reference's planes; wide enough that nothing is cut off."""
+    filled = [shape for shape in (*reference, *predicted) if not shape.empty]
+    masks = [shape for shape in filled if isinstance(shape, Mask)]
+    grid = masks[0].grid if masks else _on_planes(reference)
+    corners = np.concatenate([grid.to_index(_extremes(shape)) for shape in filled])
+    low = np.minimum(np.floor(corners.min(axis=0) + 0.5), 0).astype(int)
+    high = np.maximum(np.floor(corners.max(axis=0) + 1.5), grid.shape).astype(int)
+    if np.prod(high - low, dtype=float) > MAX_VOXELS:
+        raise InputError("The contours lie too far apart to be of one scan. Check that they are the same patient's.")
+    wide = replace(grid, shape=shape3(high - low), origin=triple(grid.to_patient([0, *low[1:]])), uneven=None)
+    steps = np.outer(np.arange(low[0], high[0]), [1, 0, 0])
+    return Grid.from_planes((grid.to_patient(steps) - grid.origin) @ grid.axes[0], wide)
+
+
+def _extremes(shape: Contours | Mask) -> np.ndarray:
+    if isinstance(shape, Contours):
+        return np.concatenate(shape.polygons)
+    return shape.grid.to_patient(np.array(list(np.ndindex(2, 2, 2))) * np.subtract(shape.voxels.shape, 1) + shape.start)
+
+
+def _on_planes(reference: Shapes) -> Grid:
+    polygons = tuple(polygon for shape in reference if isinstance(shape, Contours) for polygon in shape.polygons)
+    x, y, _ = np.floor(polygons[0][0]) + PIXEL_MM / 2
+    pixel = Grid((1, 1, 1), (1.0, PIXEL_MM, PIXEL_MM), (x, y, 0.0))
+    planes, _ = Contours(polygons).planes(pixel)
+    if len(planes) < 2:
+        raise InputError("All contours lie on one plane, so the slice thickness is unknown. Export the CT with them.")
+    step = np.quantile(np.diff(planes), 0.5, method="lower")
+    between = [np.linspace(a, b, max(round((b - a) / step), 1), endpoint=False) for a, b in pairwise(planes)]
+    return Grid.from_planes(np.concatenate([*between, planes[-1:]]), pixel)
+
+
+def require_same_place(scan: Grid, predicted: Shapes) -> None:
+    """Refuse masks that were made for another scan, or saved without their position."""
+    for grid in {shape.grid for shape in predicted if isinstance(shape, Mask)}:
+        corners = np.array([(0, 0, 0), np.subtract(grid.shape, 1)])
+        moved = grid.shape == scan.shape and np.abs(scan.to_index(grid.to_patient(corners)) - corners).max() > 0.5
+        if (moved and scan.uneven is None) or any(part.start == part.stop for part in scan.box_around(grid)):
+            raise InputError(
+                "Its masks do not lie where the reference's scan does. Check that they are this patient's, and that "
+                "they were saved with the CT's origin, spacing and direction."
+            )
