@@ -31,7 +31,6 @@ POSITIONS = {
     "FFDR": (0, -1, 0, -1, 0, 0),
 }
 LOWEST_HU = -1024
-GY_PER_UNIT = 1e-5
 
 
 def write_export(case: Case, folder: Path, *, position: str = "HFS", structures: bool = True) -> Path:
@@ -79,7 +78,7 @@ def _study(name: str, content: str) -> Dataset:
     return study
 
 
-def _images(study: Dataset, volume: Volume, sop_class: str, modality: str, bits: int) -> Dataset:
+def _images(study: Dataset, volume: Volume, sop_class: str, modality: str) -> Dataset:
     """What CT and dose have in common."""
     grid, series = volume.grid, deepcopy(study)
     series.update({
@@ -87,7 +86,7 @@ def _images(study: Dataset, volume: Volume, sop_class: str, modality: str, bits:
         "SeriesDescription": f"Synthetic {modality}", "SliceThickness": _decimals(grid.spacing[0]),
         "ImageOrientationPatient": _decimals([grid.axes[2], grid.axes[1]]), "PixelSpacing": _decimals(grid.spacing[1:]),
         "Rows": grid.shape[1], "Columns": grid.shape[2], "SamplesPerPixel": 1, "PixelRepresentation": 0,
-        "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": bits, "BitsStored": bits, "HighBit": bits - 1,
+        "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": 16, "BitsStored": 16, "HighBit": 15,
     })  # fmt: skip
     return series
 
@@ -102,7 +101,7 @@ def _save(image: Dataset, number: int, corner: ArrayLike, pixels: bytes, folder:
 
 
 def _write_ct(ct: Volume, study: Dataset, position: str, folder: Path) -> None:
-    image = _images(study, ct, CTImageStorage, "CT", 16)
+    image = _images(study, ct, CTImageStorage, "CT")
     image.update({
         "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"], "SeriesNumber": 1, "AcquisitionNumber": 1, "KVP": 120,
         "PatientPosition": position, "BodyPartExamined": "WHOLEBODY", "RescaleIntercept": LOWEST_HU, "RescaleSlope": 1,
@@ -113,12 +112,13 @@ def _write_ct(ct: Volume, study: Dataset, position: str, folder: Path) -> None:
 
 
 def _write_dose(dose: Volume, study: Dataset, folder: Path) -> None:
-    image, plan = _images(study, dose, RTDoseStorage, "RTDOSE", 32), Dataset()
+    image, plan = _images(study, dose, RTDoseStorage, "RTDOSE"), Dataset()
     plan.ReferencedSOPClassUID, plan.ReferencedSOPInstanceUID = RTPlanStorage, _uid(study.StudyInstanceUID, "plan")
+    gy_per_unit = round(float(dose.array.max()) / 65000 + 1e-6, 6)
     image.update({
         "SeriesNumber": 3, "OperatorsName": "", "NumberOfFrames": dose.grid.shape[0],
         "FrameIncrementPointer": Tag("GridFrameOffsetVector"), "GridFrameOffsetVector": _decimals(dose.grid.planes),
-        "DoseUnits": "GY", "DoseType": "PHYSICAL", "DoseSummationType": "PLAN", "DoseGridScaling": GY_PER_UNIT,
+        "DoseUnits": "GY", "DoseType": "PHYSICAL", "DoseSummationType": "PLAN", "DoseGridScaling": gy_per_unit,
         "ReferencedRTPlanSequence": [plan],
     })  # fmt: skip
-    _save(image, 1, dose.grid.origin, (dose.array / GY_PER_UNIT).round().astype("<u4").tobytes(), folder, "RD")
+    _save(image, 1, dose.grid.origin, (dose.array / gy_per_unit).round().astype("<u2").tobytes(), folder, "RD")
