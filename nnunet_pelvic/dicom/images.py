@@ -67,7 +67,8 @@ class Image:
 
 def images_of(file: Path, dataset: Dataset, file_size: int) -> tuple[Image, ...]:
     """The slices of a CT file that was parsed with its pixels deferred. Raises ValueError if it is incomplete."""
-    storage, sop_uid = _storage(dataset, file_size), code(dataset, "SOPInstanceUID")
+    storage, meta = _storage(dataset, file_size), getattr(dataset, "file_meta", Dataset())
+    sop_uid = code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
     frames = items(dataset, "PerFrameFunctionalGroupsSequence")
     if max(len(frames), 1) != storage.frames:
         raise ValueError(f"it has {storage.frames} frames, but positions for {len(frames)}")
