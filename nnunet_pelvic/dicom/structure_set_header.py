@@ -86,14 +86,10 @@ def new_header(series: CtSeries, label: str, text: str) -> Dataset:
     dataset = item(
         **{keyword: value for keyword, value in values.items() if value or keyword in REQUIRED},
         **patient,
-        StudyInstanceUID=_ct_uid(series, "StudyInstanceUID"),
-        FrameOfReferenceUID=_ct_uid(series, "FrameOfReferenceUID"),
-        SeriesNumber=1,
+        **_origin(series),
         InstanceNumber=1,
-        Manufacturer=PRODUCT,
         ManufacturerModelName=PRODUCT,
         SoftwareVersions=__version__,
-        OperatorsName="",
         StructureSetDescription="Research software. A clinician must review every contour.",
     )
     text += "".join(map(str, [label, *values.values(), *patient.values()]))
@@ -127,6 +123,8 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
             dataset.PredecessorStructureSetSequence = [
                 item(ReferencedSOPClassUID=RTStructureSetStorage, ReferencedSOPInstanceUID=earlier)
             ]
+        required = item(**_origin(series), **dict.fromkeys((*REQUIRED, "PatientName", "PatientID"), ""))
+        dataset.update({tag: element for tag, element in required.items() if tag not in dataset})
         for keyword in REVIEW_AND_SIGNATURE:
             dataset.pop(keyword, None)
         _refer_to(dataset, series)
@@ -136,6 +134,11 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
 
 def frame_of(series: CtSeries) -> str:
     return series.frame_of_reference or _stand_in(series, "FrameOfReferenceUID")
+
+
+def _origin(series: CtSeries) -> dict[str, object]:
+    uids = {keyword: _ct_uid(series, keyword) for keyword in ("StudyInstanceUID", "FrameOfReferenceUID")}
+    return {**uids, "SeriesNumber": 1, "Manufacturer": PRODUCT, "OperatorsName": ""}
 
 
 def _stand_in(series: CtSeries, keyword: str) -> str:

@@ -37,7 +37,7 @@ def verify_structure_set(path: Path | str, series: CtSeries, structures: Sequenc
         ) from error
 
     def failure(cause: str) -> InputError:
-        return InputError(f"{path.name} failed verification: {cause}. Do not use it, and please report this.")
+        return InputError(f"{path.name} failed verification: {cause}. Do not use this result.")
 
     ours = read_structures(path, frame_of_reference=frame_of(series))[-len(structures) :]
     slices = _slices_for_rt_utils(series)

@@ -23,6 +23,7 @@ from nnunet_pelvic.dicom.structure_set_header import (
     new_header,
     slice_references,
 )
+from nnunet_pelvic.dicom.verify import verify_structure_set
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import new_file
 
@@ -41,6 +42,7 @@ def write_structure_set(
     keyholes: bool = False,
     add_to: Path | str | None = None,
     overwrite: bool = False,
+    verify: bool = False,
 ) -> list[str]:
     """Write an unapproved structure set for a CT.
 
@@ -53,6 +55,7 @@ def write_structure_set(
         keyholes: Whether to join holes to their outer contour instead of nesting them.
         add_to: A structure set of the same CT. The file is then a copy of it, with `structures` after its own.
         overwrite: Whether `path` may be replaced. The CT's files and `add_to` never are.
+        verify: Whether `verify_structure_set` must pass before the file appears.
 
     Returns:
         The name that each structure got, which is its own unless that was too long or taken.
@@ -71,6 +74,8 @@ def write_structure_set(
             encoded = DicomBytesIO()
             dcmwrite(encoded, dataset, enforce_file_format=True)
         partial.write_bytes(encoded.getvalue())
+        if verify:
+            verify_structure_set(partial, series, structures)
     return names
 
 

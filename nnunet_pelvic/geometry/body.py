@@ -14,7 +14,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 
 Plane = NDArray[np.bool_]
 
-SKIN_HU = -500  # half-way between air and tissue, where a blurred edge truly lies
+SKIN_HU = -350  # well below fat, and above blankets, mattresses and thin carbon fibre
 SOFT_TISSUE_HU = (-200, 100)
 SOLID_RADIUS_MM = 3.0  # sheets that a disc of this radius does not fit in are thin
 SAMPLING_MM = 3.0  # for finding which solid parts are the patient
@@ -22,10 +22,12 @@ LIMB_SOFT_SHARE = 0.4
 LIMB_MIN_CC = 2.0
 RAIL_MAX_MM2 = 600.0  # no limb is this slim along the whole of a long scan
 LONG_SCAN_MM = 100.0  # over this length anatomy changes, and a couch does not
+RAIL_MAX_CONTACT = 0.25  # the share of the space around a rail that may be tissue
 COUCH_TOP_MIN_MM = 80.0
 APPENDAGE_MAX_MM = 45.0
 WALL_SOFT_SHARE = 0.6
 OPENING_RADIUS_MM = 4.0  # a cavity whose opening is narrower than this disc is inside: nostrils, lips, ear canals
+MOUTH_MAX_MM = 30.0  # a cavity may lie wide open on this many millimetres of slices
 
 
 def body_mask(ct: Volume) -> Mask:
@@ -42,13 +44,12 @@ def body_mask(ct: Volume) -> Mask:
         solid[k] = _grow(~_grow(~tissue[k], radii), radii)
     if not solid.any():
         return Mask.from_array(tissue, ct.grid)
-    if ct.grid.planes[-1] >= LONG_SCAN_MM:
-        free = ~_couch(tissue, solid, ct)
-        tissue &= free
-        solid &= free
+    couch = _couch(tissue, solid, ct) if ct.grid.planes[-1] >= LONG_SCAN_MM else np.zeros_like(tissue[0])
+    tissue &= ~couch
+    solid &= ~couch
 
     steps = _in_pixels(SAMPLING_MM, ct)
-    seeds = _patient(solid, ct, steps)
+    seeds = _patient(solid, _grow(couch, radii), ct, steps)
     if not seeds.any():
         return Mask.from_array(tissue, ct.grid)
     _, *seeded = bounding_box(seeds)
@@ -58,14 +59,15 @@ def body_mask(ct: Volume) -> Mask:
     box = box_between((0, *start), (len(tissue), *stop))
 
     body = tissue[box]  # each slice is replaced as it is done
+    cavities = solid[box]  # likewise
     for k, seed in enumerate(seeds):
-        if not seed.any():
-            body[k] = False
-            continue
         near = np.zeros(tissue.shape[1:], dtype=bool)
         near[:: steps[0], :: steps[1]] = seed
-        core = _grow(near[box[1:]], 2 * steps) & solid[box][k]
-        body[k] = _filled(_with_thin_anatomy(core, body[k], ct.array[box][k], ct), _in_pixels(OPENING_RADIUS_MM, ct))
+        core = _grow(near[box[1:]], 2 * steps) & cavities[k]
+        flesh = _with_thin_anatomy(core, body[k], ct.array[box][k], ct)
+        body[k] = _filled(flesh, _in_pixels(OPENING_RADIUS_MM, ct))
+        cavities[k] = body[k] & ~flesh
+    _continue_cavities(body, cavities, ct.grid.planes)
     return Mask.from_array(body, ct.grid, (0, *start))
 
 
@@ -75,18 +77,23 @@ def _in_pixels(length_mm: float, ct: Volume) -> NDArray[np.intp]:
 
 
 def _grow(plane: Plane, radii: NDArray[np.intp]) -> Plane:
-    """Dilation by an octagon. Shifts of a whole plane are many times quicker than a general filter."""
-    for step in range(radii.max()):
-        grown = plane.copy()
-        if step < radii[0]:
-            grown[1:] |= plane[:-1]
-            grown[:-1] |= plane[1:]
-        if step < radii[1]:
-            source = grown.copy() if step % 2 else plane
-            grown[:, 1:] |= source[:, :-1]
-            grown[:, :-1] |= source[:, 1:]
-        plane = grown
-    return plane
+    """Dilation by an octagon, as shifts of 64 pixels at a time: many times quicker than a general filter."""
+    rows, columns = radii.tolist()
+    packed = np.packbits(plane, axis=1, bitorder="little")
+    bits = np.zeros((len(plane), (plane.shape[1] + columns) // 64 + 1), dtype="<u8")  # spare bits keep rows apart
+    bits.view(np.uint8)[:, : packed.shape[1]] = packed
+    for step in range(max(rows, columns)):
+        grown = bits.copy()
+        if step < rows:
+            grown[1:] |= bits[:-1]
+            grown[:-1] |= bits[1:]
+        if step < columns:
+            words, source = grown.ravel(), grown.flatten() if step % 2 else bits.ravel()
+            words |= (source << 1) | (source >> 1)
+            words[1:] |= source[:-1] >> 63
+            words[:-1] |= source[1:] << 63
+        bits = grown
+    return np.unpackbits(bits.view(np.uint8), axis=1, count=plane.shape[1], bitorder="little").view(bool)
 
 
 def _is_soft(hu: NDArray) -> NDArray[np.bool_]:
@@ -94,18 +101,26 @@ def _is_soft(hu: NDArray) -> NDArray[np.bool_]:
 
 
 def _couch(tissue: NDArray[np.bool_], solid: NDArray[np.bool_], ct: Volume) -> Plane:
-    """Sheets that run the length of the scan, also where the patient's touch makes them look solid."""
+    """Sheets and rails that run the length of the scan, also where the patient touches them."""
     every = slice(None, None, max(1, len(tissue) // 20))
-    count = len(tissue[every])
-    always = tissue[every].sum(axis=0, dtype=np.uint8) >= 0.9 * count
-    sheets = always & (solid[every].sum(axis=0, dtype=np.uint8) <= 0.7 * count)
+    tissue_share, solid_share = (part[every].sum(axis=0, dtype=np.uint8) / len(part[every]) for part in (tissue, solid))
+    always, reach = tissue_share >= 0.9, _in_pixels(OPENING_RADIUS_MM, ct)
+    sheets = always & (solid_share <= 0.7)
     # A flat top that shows on either side of the patient goes on beneath, unless that would cut into the patient.
     rows = sheets.sum(axis=1, keepdims=True) * ct.grid.spacing[2] >= COUCH_TOP_MIN_MM
     columns = sheets.sum(axis=0, keepdims=True) * ct.grid.spacing[1] >= COUCH_TOP_MIN_MM
-    return sheets | (always & (rows | columns) & _grow(~always, _in_pixels(OPENING_RADIUS_MM, ct)))
+    couch = sheets | (always & (rows | columns) & _grow(~always, reach))
+
+    bars = cc3d.connected_components(solid_share > 0.7, connectivity=4)
+    for label in np.flatnonzero(np.bincount(bars.ravel()) * np.prod(ct.grid.spacing[1:]) <= RAIL_MAX_MM2):
+        bar = _grow(bars == label, _in_pixels(SOLID_RADIUS_MM, ct))
+        around = solid_share[_grow(bar, reach) & ~bar]
+        if label and around.size and around.mean() <= RAIL_MAX_CONTACT:
+            couch |= bar
+    return couch
 
 
-def _patient(solid: NDArray[np.bool_], ct: Volume, steps: NDArray[np.intp]) -> NDArray[np.bool_]:
+def _patient(solid: NDArray[np.bool_], near_couch: Plane, ct: Volume, steps: NDArray[np.intp]) -> NDArray[np.bool_]:
     """At every `steps`-th row and column: the solid part with the most soft tissue, and every limb."""
     sampled = np.s_[:, :: steps[0], :: steps[1]]
     used = np.ascontiguousarray(solid[sampled])
@@ -114,12 +129,10 @@ def _patient(solid: NDArray[np.bool_], ct: Volume, steps: NDArray[np.intp]) -> N
     if not parts.size:
         return used
     sizes = np.bincount(parts)
-    soft = np.bincount(parts[_is_soft(ct.array[sampled][used])], minlength=len(sizes))
-    areas = sizes * np.prod(steps * ct.grid.spacing[1:])
-    keep = (soft >= LIMB_SOFT_SHARE * sizes) & (areas * ct.grid.spacing[0] >= LIMB_MIN_CC * 1000)
-    if ct.grid.planes[-1] >= LONG_SCAN_MM:
-        throughout = np.intersect1d(labels[0], labels[-1])
-        keep[throughout] &= areas[throughout] > RAIL_MAX_MM2 * len(labels)
+    apart = ~np.broadcast_to(near_couch, solid.shape)[sampled][used]  # crumbs of the couch can look soft
+    soft = np.bincount(parts[_is_soft(ct.array[sampled][used]) & apart], minlength=len(sizes))
+    volumes_cc = sizes * steps.prod() * np.prod(ct.grid.spacing) / 1000
+    keep = (soft >= LIMB_SOFT_SHARE * sizes) & (volumes_cc >= LIMB_MIN_CC)
     keep[np.argmax(soft if soft.any() else sizes)] = True
     used[used] = keep[parts]
     return used
@@ -157,9 +170,23 @@ def _holes(plane: Plane) -> Plane:
 
 def _filled(plane: Plane, radii: NDArray[np.intp]) -> Plane:
     """With its holes, and with the cavities behind narrow openings. Narrow gaps, as between legs, stay open."""
-    plane |= _holes(plane)
-    cavities = _holes(_grow(plane, radii))
-    if cavities.any():
-        plane |= _grow(cavities, radii + 1)
-        plane |= _holes(plane)
-    return plane
+    box = bounding_box(plane[None])[1:]
+    filled = plane.copy()
+    if (part := filled[box]).size:
+        part |= _grow(_holes(_grow(part, radii)), radii + 1)
+        part |= _holes(part)
+    return filled
+
+
+def _continue_cavities(body: NDArray[np.bool_], cavities: NDArray[np.bool_], planes: NDArray[np.float64]) -> None:
+    """Fill short gaps along the patient that begin or end at a cavity, so that an open mouth spares the throat."""
+    left_at = np.full(body.shape[1:], -1)
+    for k in range(1, len(body)):
+        at = np.unravel_index(np.flatnonzero(body[k] ^ body[k - 1]), left_at.shape)
+        entering, last = body[k][at], left_at[at]
+        left_at[at] = k - 1
+        gaps = entering & (last >= 0) & (planes[k - 1] - planes[last] <= MOUTH_MAX_MM)
+        gaps &= cavities[k][at] | cavities[(last, *at)]
+        for between in range(last[gaps].min(initial=k) + 1, k):
+            chosen = gaps & (last < between)
+            body[between, at[0][chosen], at[1][chosen]] = True

@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nnunet_pelvic.cli.options import Keyholes, OptionalProtocol, Overwrite, SeriesChoice, Verify
+
+
+def command(
+    ct_dir: Annotated[Path, Argument(help="The DICOM CT that was segmented.")],
+    segmentation: Annotated[Path, Argument(help="A mask folder, or a file from nnUNetv2_predict.")],
+    output: Annotated[Path, Option("-o", "--output", help="The RTSTRUCT to write.")],
+    protocol: OptionalProtocol = None,
+    series: SeriesChoice = None,
+    verify: Verify = False,
+    keyholes: Keyholes = False,
+    add_to: Annotated[Path | None, Option(help="Write a copy of this RTSTRUCT with the structures added.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write masks or an nnU-Net prediction as an RTSTRUCT."""
+    from nnunet_pelvic.dataset_conversion.to_rtstruct import to_rtstruct
+
+    names = to_rtstruct(
+        ct_dir,
+        segmentation,
+        output,
+        protocol=protocol,
+        series=series,
+        verify=verify,
+        keyholes=keyholes,
+        add_to=add_to,
+        overwrite=overwrite,
+    )
+    print(f"{'Wrote and verified' if verify else 'Wrote'} {output}: {', '.join(names)}.")
