@@ -1,0 +1,83 @@
+"""Whether a series is whole. DICOM has no message for that, so every sign that it is not counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median_low
+
+MIN_SLICES = 8
+SAME_PLANE_MM = 0.01
+GAP_RATIO = 1.5  # one missing slice doubles the distance
+
+
+@dataclass(frozen=True)
+class Slice:
+    """What the queue keeps of one CT object. Nothing here identifies a patient.
+
+    Attributes:
+        series: A digest of the patient and the series.
+        name: A digest of the SOP Instance UID.
+        content: A digest of the pixel values and their place; empty if they could not be read.
+        position: Along the slice's normal, in mm; None for a localiser.
+        announced: How many images the header says there are.
+        stored: Whether it is on the disk.
+    """
+
+    series: str
+    name: str
+    content: str = ""
+    number: int | None = None
+    position: float | None = None
+    thickness: float | None = None
+    announced: int | None = None
+    frames: int = 1
+    stored: bool = False
+
+
+def planes(slices: Sequence[Slice]) -> list[Slice]:
+    """One slice for each position, in order."""
+    stack = sorted((s for s in slices if s.position is not None), key=lambda s: s.position or 0)
+    return stack[:1] + [b for a, b in pairwise(stack) if _distance(a, b) > SAME_PLANE_MM]
+
+
+def _distance(a: Slice, b: Slice) -> float:
+    return (b.position or 0) - (a.position or 0)
+
+
+def _numbered_through(slices: Sequence[Slice]) -> bool:
+    numbers = sorted(s.number for s in slices if s.number is not None)
+    return len(numbers) == len(slices) and all(b - a == 1 for a, b in pairwise(numbers))
+
+
+def missing(slices: Sequence[Slice]) -> str | None:
+    """Proof that slices are missing, if there is any."""
+    if owed := sum(not s.stored for s in slices):
+        return f"{owed} of its slices were refused, cut off or deleted"
+    pairs = list(pairwise(planes(slices)))
+    # Only unbroken numbering shows that slices are meant to lie further apart than they are thick.
+    numbered, typical = _numbered_through(slices), median_low([_distance(*pair) for pair in pairs] or [0])
+    for a, b in pairs:
+        thickness = max(a.thickness or 0, b.thickness or 0)
+        expected = max(typical, thickness) if numbered else min(typical, thickness or typical)
+        if _distance(a, b) > GAP_RATIO * expected:
+            return f"there is a gap of {_distance(a, b):.4g} mm between two slices"
+    return None
+
+
+def doubt(slices: Sequence[Slice], *, interrupted: bool) -> str | None:
+    """A reason to think that the series may go on beyond its ends. A person can overrule it."""
+    if any(s.frames > 1 for s in slices) and len(slices) == 1:
+        return None
+    announced = max(s.announced or 0 for s in slices)
+    numbers = {s.number for s in slices if s.number is not None}
+    if announced > len(slices):
+        return f"its headers announce {announced} images, and {len(slices)} have come"
+    if interrupted:
+        return "its transfer broke off, and has not been repeated"
+    if len(numbers) > 1 and min(numbers) > 1:
+        return f"its first image has the number {min(numbers)}"
+    if numbers and (absent := max(numbers) - min(numbers) + 1 - len(numbers)):
+        return f"{absent} image numbers are missing"
+    if len(planes(slices)) < MIN_SLICES:
+        return f"it has fewer than {MIN_SLICES} slices"
+    return None

@@ -1,0 +1,196 @@
+"""What a node is told, by a TOML file, by options, or by both."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.structures.recipe import Table
+from nnunet_pelvic.tables import read_text
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+T = TypeVar("T", bound=Table)
+
+DEFAULT_TITLE = "NNUNET_PELVIC"
+DEFAULT_PORT = 11112
+
+
+def _title(text: str) -> str:
+    if not re.fullmatch(r"[ -\[\]-~]{1,16}", text):
+        raise ValueError(f"{text!r} is no AE title, which has 1 to 16 ASCII characters and no backslash")
+    return text
+
+
+def _place(value: object, info: ValidationInfo) -> object:
+    """Paths in a file are relative to that file."""
+    if not isinstance(value, str | Path):
+        return value
+    if not (text := str(value).strip()) or not text.isprintable():
+        raise ValueError(f"{value!r} is no path; write a Windows path in single quotes")
+    return ((info.context or Path()) / Path(text).expanduser()).absolute()
+
+
+Title = Annotated[str, AfterValidator(_title)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Place = Annotated[Path, BeforeValidator(_place)]
+
+
+class Peer(Table):
+    """Another DICOM node, written ``AET@HOST:PORT``."""
+
+    title: Title
+    host: str
+    port: Port
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        if not (match := re.fullmatch(r"(?P<title>.+)@\[?(?P<host>[\w.:%-]+)\]?:(?P<port>\d+)", value.strip())):
+            raise ValueError(f"{value!r} is not written like AET@HOST:PORT")
+        return match.groupdict()
+
+    def __str__(self) -> str:
+        return f"{self.title}@{self.host}:{self.port}"
+
+
+class Sender(Table):
+    """Who may send, written ``AET`` or ``AET@ADDRESS``."""
+
+    title: Title
+    address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: object) -> object:
+        return dict(zip(("title", "address"), value.rsplit("@", 1), strict=False)) if isinstance(value, str) else value
+
+
+class Tls(Table):
+    """PEM files: this node's certificate and key, and the authority that signs its peers' certificates."""
+
+    certificate: Place
+    key: Place
+    authority: Place
+    incoming: bool = True
+    outgoing: bool = True
+
+
+class Rule(Table):
+    """Series whose headers fit every pattern of `match` get `model`, or are left alone if it is "skip"."""
+
+    match: dict[str, str] = Field(min_length=1)
+    model: Annotated[Literal["skip"] | Place, Field(union_mode="left_to_right")]
+
+    @field_validator("match")
+    @classmethod
+    def _known_keywords(cls, match: dict[str, str]) -> dict[str, str]:
+        from pydicom.datadict import tag_for_keyword
+
+        if unknown := [keyword for keyword in match if not keyword or tag_for_keyword(keyword) is None]:
+            raise ValueError(f"{unknown[0]!r} is no DICOM keyword, such as BodyPartExamined or SeriesDescription")
+        return match
+
+    def fits(self, header: "Dataset") -> bool:
+        for keyword, pattern in self.match.items():
+            count = header[keyword].VM if keyword in header else 0
+            values = header[keyword].value if count > 1 else [header[keyword].value if count else ""]
+            glob = pattern.casefold().replace("[", "[[]")
+            if not any(fnmatchcase(str(value).strip().casefold(), glob) for value in values):
+                return False
+        return True
+
+
+class Endpoint(Table):
+    """This program's own side of a DICOM connection."""
+
+    ae_title: Title = DEFAULT_TITLE
+    port: Port = DEFAULT_PORT
+    tls: Tls | None = None
+    max_object_mb: PositiveFloat = 200
+    max_associations: PositiveInt = 8
+    min_free_gb: NonNegativeFloat = 1
+
+
+class NodeConfig(Endpoint):
+    """The settings of ``serve``; docs/deployment.md describes each."""
+
+    format_version: Literal[1] = 1
+    state: Place
+    model: Place | None = None
+    rules: tuple[Rule, ...] = ()
+    host: str = Field("127.0.0.1", min_length=1)
+    allow: tuple[Sender, ...] = ()
+    send_to: Peer | None = None
+    watch: Place | None = None
+    import_folder: Place | None = None
+    quiet_seconds: PositiveFloat = 30
+    give_up_minutes: PositiveFloat = 60
+    retry_seconds: PositiveFloat = 2
+    attempts: PositiveInt = 10
+    keep_days: PositiveFloat = 7
+    max_slices: PositiveInt = 3000
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not self.models:
+            raise ValueError("there is no model; give -m MODEL, or rules")
+        if not self.allow and not self.watch:
+            raise ValueError("nothing can arrive; give --allow AET for each sender, or --watch DIR")
+        if not self.send_to and not self.import_folder:
+            raise ValueError("results have nowhere to go; give --send-to AET@HOST:PORT, or --import-folder DIR")
+        if self.watch and self.state.resolve().is_relative_to(self.watch.resolve()):
+            raise ValueError("the state folder lies in the watched folder; keep them apart")
+        return self
+
+    @property
+    def models(self) -> set[Path]:
+        return {model for model in (self.model, *(rule.model for rule in self.rules)) if isinstance(model, Path)}
+
+    def model_for(self, header: "Dataset") -> Path | Literal["skip"] | None:
+        """What the first rule that fits says; otherwise the default model, if there is one."""
+        return next((rule.model for rule in self.rules if rule.fits(header)), self.model)
+
+
+def validated(kind: type[T], values: Mapping[str, Any], file: Path | None = None) -> T:
+    """`values` as settings of this kind, or an `InputError` that says what is wrong with them."""
+    try:
+        return kind.model_validate(values, context=file and file.parent)
+    except ValidationError as error:
+        causes = []
+        for problem in error.errors()[:5]:
+            field = ".".join(str(step + 1) if isinstance(step, int) else step for step in problem["loc"])
+            cause = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+            causes.append(f"{field}: " * bool(field) + cause.removeprefix("Value error, ").replace("tuple", "list"))
+        raise InputError(f"{file or 'The settings'} cannot be used: {'; '.join(causes)}.") from error
+
+
+def load_config(file: Path | None = None, **options: Any) -> NodeConfig:
+    """The settings in `file`, where `options` other than None do not replace them."""
+    try:
+        values = tomllib.loads(read_text(file)) if file else {}
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{file} is not valid TOML: {error}. Write a Windows path in single quotes.") from error
+    given = {name: value for name, value in options.items() if value is not None}
+    given |= {name: value.expanduser().absolute() for name, value in given.items() if isinstance(value, Path)}
+    return validated(NodeConfig, values | given, file)

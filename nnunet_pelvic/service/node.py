@@ -1,0 +1,243 @@
+"""The DICOM node: CT comes in, waits until it is whole, is contoured once, and its structure set goes out."""
+
+import logging
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from io import BytesIO
+from pathlib import Path
+from weakref import WeakKeyDictionary, ref
+
+from filelock import FileLock, Timeout
+from pydicom import Dataset, dcmread
+from pynetdicom import Association
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.files import PARTIAL_PREFIX
+from nnunet_pelvic.service.completeness import Slice, doubt, missing, planes
+from nnunet_pelvic.service.config import NodeConfig
+from nnunet_pelvic.service.delivery import deliver
+from nnunet_pelvic.service.disk import remove_partials, write_durably
+from nnunet_pelvic.service.intake import Intake, Transfer
+from nnunet_pelvic.service.network import Unreachable, listening, tls_context
+from nnunet_pelvic.service.queue import Job, Queue
+from nnunet_pelvic.service.watch import Watcher
+
+log = logging.getLogger(__name__)
+
+Contourer = Callable[[Path, Path, Path], object]
+"""Called with a folder of CT, a model and an output folder; writes ``<output>/<case>/rtstruct.dcm``."""
+
+DOUBLINGS = 5  # of `retry_seconds`
+REPLACEMENT = "Replaces any earlier structure set of this CT: slices came or changed after that one was made."
+_IDENTIFIERS = (
+    "PatientID", "PatientName", "OtherPatientIDs", "PatientBirthDate", "AccessionNumber", "StudyDescription",
+    "SeriesDescription",
+)  # fmt: skip
+
+
+def model_contourer(models: set[Path]) -> Contourer:
+    """Contour with trained models. All are loaded now, so that a bad one is found before any patient is sent."""
+    from nnunet_pelvic.inference.contour import contour
+    from nnunet_pelvic.inference.loading import load_model
+
+    loaded = {path: load_model(path) for path in sorted(models)}
+    return lambda images, model, output: contour(images, loaded[model], output)
+
+
+def serve(config: NodeConfig, contourer: Contourer | None = None) -> None:
+    """Run a node until it is interrupted or killed, which is safe at any moment."""
+    with running(config, contourer):
+        while True:
+            time.sleep(1)
+
+
+@contextmanager
+def running(config: NodeConfig, contourer: Contourer | None = None) -> Iterator[None]:
+    """Run a node in the background while the block runs. `contourer` takes the place of the trained models."""
+    if config.watch and not config.watch.is_dir():
+        raise InputError(f"{config.watch} is not a folder, so it cannot be watched. Make it, or correct the path.")
+    tls_context(config.tls, incoming=False)  # bad files stop the start, not the first delivery
+    for folder in (config.state, config.state / "images", config.state / "results"):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if config.import_folder:
+        config.import_folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(config.state / "lock", timeout=0))
+        except Timeout as error:
+            raise InputError(f"Another node is using {config.state}. Stop it, or give another --state.") from error
+        remove_partials(config.state)
+        queue = stack.enter_context(closing(Queue(config.state, create=True)))
+        node = _Node(config, queue, contourer or model_contourer(config.models))
+        if config.allow:
+            stack.enter_context(listening(config, config.host, node.store, senders=config.allow, released=node.release))
+            log.info("Listening as %s on %s:%d.", config.ae_title, config.host, config.port)
+        pause = min(config.quiet_seconds / 4, 1)
+        for step in (node.check, node.contour, node.send, node.intake.purge):
+            stack.enter_context(_repeating(step, pause))
+        if config.watch:
+            stack.enter_context(_repeating(Watcher(config.watch, node.intake).scan, min(config.quiet_seconds / 4, 5)))
+            log.info("Watching %s.", config.watch)
+        yield
+
+
+@contextmanager
+def _repeating(step: Callable[[], None], pause_s: float) -> Iterator[None]:
+    stop = threading.Event()
+
+    def loop() -> None:
+        trouble = ""
+        while not stop.wait(pause_s):
+            try:
+                step()
+                trouble = ""
+            except Exception as error:  # a full disk or a lost share must not end the node
+                before, trouble = trouble, f"{type(error).__name__} {getattr(error, 'strerror', None) or ''}".strip()
+                if trouble != before:
+                    log.error("The step %r failed, and is tried again: %s.", step.__name__, trouble)
+
+    thread = threading.Thread(target=loop, name=step.__name__, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+class _Node:
+    """The steps of the work. Each has its own thread, and moves series from one state of the queue to the next."""
+
+    def __init__(self, config: NodeConfig, queue: Queue, contourer: Contourer) -> None:
+        self.config, self.queue, self.contourer = config, queue, contourer
+        self.intake = Intake(config, queue)
+        self.transfers: WeakKeyDictionary[Association, Transfer] = WeakKeyDictionary()
+        self.started = time.time()
+
+    def store(self, association: Association, content: bytes) -> int:
+        if association not in self.transfers:
+            weak = ref(association)
+            self.transfers[association] = Transfer(
+                association.requestor.ae_title, lambda: (thread := weak()) is not None and thread.is_alive()
+            )
+        return self.intake.take(content, self.transfers[association])
+
+    def release(self, association: Association) -> None:
+        if transfer := self.transfers.pop(association, None):
+            self.intake.finish(transfer)
+
+    def _silence(self, job: Job) -> float:
+        """For how many seconds more of this series could have come, and has not."""
+        return 0 if self.intake.arriving(job.id) else time.time() - max(job.received, self.started)
+
+    def check(self) -> None:
+        """Pass on each series that has come to rest and is whole."""
+        for job in self.queue.jobs("receiving"):
+            if (silence := self._silence(job)) < self.config.quiet_seconds:
+                continue
+            slices = self.queue.slices(job.id)
+            if not (fault := missing(slices)) and not planes(slices):
+                self._move(job, "skipped", "It holds only localisers.")
+            elif fault:
+                self._hold(job, silence, f"Not whole: {fault}. Send it again.")
+            elif job.accepted != job.revision and (fault := doubt(slices, interrupted=self.queue.interrupted(job.id))):
+                self._hold(job, silence, f"Perhaps not whole: {fault}. Send it again, or use `status --accept`.")
+            else:
+                self._move(job, "sending" if self.queue.result(job).exists() else "contouring")
+
+    def _hold(self, job: Job, silence: float, reason: str) -> None:
+        if silence > self.config.give_up_minutes * 60:
+            self._move(job, "set aside", reason)
+        elif reason != job.reason and self.queue.update(job, reason=reason):
+            log.warning("Series %s: waiting. %s", job.id, reason)
+
+    def _move(self, job: Job, state: str, reason: str = "") -> None:
+        if self.queue.update(job, state=state, reason=reason, attempts=0, due=0):
+            level = logging.WARNING if state == "set aside" else logging.INFO
+            log.log(level, "%s", f"Series {job.id} ({job.slices} slices): {state}. {reason}".strip())
+
+    def _attempt(self, job: Job, **changes: object) -> bool:
+        """Count an attempt before it is made, so that one which kills the process counts too."""
+        return self.queue.update(job, attempts=job.attempts + 1, due=self._later(job), **changes)
+
+    def _later(self, job: Job) -> float:
+        return time.time() + self.config.retry_seconds * 2 ** min(job.attempts, DOUBLINGS)
+
+    def _failed(self, job: Job, reason: str, **changes: object) -> None:
+        if self.queue.update(job, reason=reason, due=self._later(job), **changes) and reason != job.reason:
+            log.warning("Series %s: will be tried again. %s", job.id, reason)
+
+    def contour(self) -> None:
+        """Contour the series that has waited longest."""
+        job = next((job for job in self.queue.jobs("contouring") if job.due <= time.time()), None)
+        if job is None:
+            return
+        if job.attempts >= self.config.attempts:
+            cause = job.reason or "The node was killed each time; it may have too little memory."
+            self._move(job, "set aside", f"Contouring failed {job.attempts} times. {cause}")
+        elif self._attempt(job):
+            header = Dataset()
+            try:
+                stack = planes(self.queue.slices(job.id))
+                file = self.queue.images(job.id) / f"{stack[0].name}.dcm"
+                self._contour(job, stack, header := dcmread(file, stop_before_pixels=True, force=True))
+            except InputError as error:
+                self._move(job, "set aside", _anonymous(str(error), header))
+            except Exception as error:
+                self._failed(job, _anonymous(f"{type(error).__name__}: {error}", header))
+
+    def _contour(self, job: Job, stack: list[Slice], header: Dataset) -> None:
+        model = self.config.model_for(header)
+        if model is None:
+            raise InputError("No rule fits its headers, and there is no default model. Add one, and retry it.")
+        if model == "skip":
+            self._move(job, "skipped", "A rule says so.")
+            return
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.config.state) as scratch:
+            self.contourer(self.queue.images(job.id), model, Path(scratch))
+            results = list(Path(scratch).glob("*/rtstruct.dcm"))
+            if len(results) != 1:
+                raise InputError(f"It gave {len(results)} structure sets, not one. Send each scan as its own series.")
+            structure_set = dcmread(results[0])
+        study = structure_set.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
+        if (used := len(study.RTReferencedSeriesSequence[0].ContourImageSequence)) < len(stack):
+            raise InputError(f"Only {used} of its {len(stack)} slices could be used. Send it again from its source.")
+        if job.replaces:
+            description = f"{REPLACEMENT} {structure_set.get('StructureSetDescription') or ''}"
+            structure_set.StructureSetDescription = description[:1024].strip()
+        structure_set.save_as(content := BytesIO())
+        write_durably(self.queue.result(job), content.getvalue())
+        self._move(job, "sending")  # which does nothing if a slice has come meanwhile
+
+    def send(self) -> None:
+        """Deliver what is due. A destination that is down is waited for without limit."""
+        for job in self.queue.jobs("sending"):
+            if job.due > time.time() or self.intake.arriving(job.id):
+                continue
+            if not self._attempt(job, offered=job.offered or job.revision):
+                continue
+            try:
+                deliver(self.queue.result(job), self.config)
+            except Unreachable as error:
+                self._failed(job, str(error), attempts=min(job.attempts + 1, DOUBLINGS))
+            except Exception as error:
+                reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__} while sending."
+                if job.attempts + 1 >= self.config.attempts:
+                    self._move(job, "set aside", reason)
+                else:
+                    self._failed(job, reason)
+            else:
+                self._move(job, "sent", REPLACEMENT if job.replaces else "")
+
+
+def _anonymous(message: str, header: Dataset) -> str:
+    """`message` without the patient's details or any UID."""
+    values = [str(header.get(keyword) or "").strip() for keyword in _IDENTIFIERS]
+    words = sorted(filter(None, {*values, *re.split(r"[\^=]", values[1])}), key=len, reverse=True)
+    return re.sub(
+        "|".join([r"\d+(\.\d+){4,}", *(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words)]), "***", message
+    )
