@@ -8,7 +8,9 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.structures.protocol import Protocol
 
 METAL_HU = 2500  # above any bone, and below the 3071 at which a 12-bit CT saturates
-METAL_CC = 10.0  # in one piece; fillings, markers and seeds are smaller, and a hip prosthesis is several times larger
+METAL_CC = (
+    10.0  # in one piece; markers, seeds and most fillings are smaller, and a hip prosthesis is several times larger
+)
 LONE_SIDE_MM = 15.0  # how far beyond the body's middle an organ without its partner must lie to count as misnamed
 MAX_SKIPPED_MM = 10.0  # a longer gap, between slices that do not lie above each other, is taken to part two pieces
 
@@ -67,4 +69,12 @@ def implant(ct: Volume) -> str | None:
     if piece.volume_cc < METAL_CC:
         return None
     x, _, z = piece.centre
-    return f"{piece.volume_cc:.0f} cc of metal in one piece at x = {x:.0f} mm, z = {z:.0f} mm, such as a prosthesis"
+    return (
+        f"{piece.volume_cc:.0f} cc of metal in one piece at x = {x:.0f} mm, z = {z:.0f} mm (a prosthesis or the like)"
+    )
+
+
+def not_hounsfield(ct: Volume) -> list[str]:
+    """A sentence if the image has neither air nor fat, as when stored values were exported instead of HU."""
+    lowest = ct.array.min()
+    return [f"Its CT has no value below {lowest:g}, so it may not be in Hounsfield units."] if lowest >= 0 else []

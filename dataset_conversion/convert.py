@@ -3,7 +3,9 @@
 import logging
 import re
 import shutil
+from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +13,8 @@ from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.layout import HELD_OUT, Layout, lay_out, read_json, write_dataset
-from nnunet_pelvic.dataset_conversion.splits import FOLDS, check_test_size
-from nnunet_pelvic.dataset_conversion.staging import Record, Stage, input_files
+from nnunet_pelvic.dataset_conversion.splits import FOLDS, check_test_size, group_patients, hold_out
+from nnunet_pelvic.dataset_conversion.staging import Record, Stage
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import PARTIAL_PREFIX
 from nnunet_pelvic.structures.dataset_info import KEY
@@ -80,8 +82,10 @@ def convert(
     preprocessed = paths.dataset_folders("nnUNet_preprocessed", dataset_id)
     raw, number = paths.root("nnUNet_raw"), f"Dataset{dataset_id:03d}"
     keys = keys or raw.with_name(f"{raw.name}_keys")
-    _guard(existing + preprocessed, folders, keys, overwrite)
+    _guard(dataset_id, folders, keys, overwrite)
     sources, problems = _find(folders, exclude)
+    if sources:  # too large a test split is refused before the work, where that can be told
+        hold_out(group_patients({source.name: [source.patient_key] for source in sources}), test)
 
     stage = Stage(protocol, raw / f"{PARTIAL_PREFIX}{number}", keys / f".{number}", exclude_metal)
     _make_private(keys, stage.records)
@@ -110,11 +114,19 @@ def convert(
             layout, left_out = survey(write=True)
         folder = raw / _folder_name(dataset_id, protocol) if changed else existing[0]
         key = keys / f"{folder.name}-{layout.info.digest[:8]}.csv"
+        partial = stage.images / "new"
+        if changed:
+            _remove(partial)
+            write_dataset(layout, stage, partial, workers)
         _write_key(key, layout, sources, left_out)
         if changed:
-            _install(layout, stage, folder, preprocessed + existing, workers)
-    except InputError:
+            _swap_in(partial, folder, list(dict.fromkeys(preprocessed + existing)))
+    except InputError:  # after anything else, such as an interruption, the work so far is kept for the next run
         _remove(stage.images)
+        if not existing:
+            _remove(stage.records)
+            with suppress(OSError):
+                keys.rmdir()
         raise
     _remove(stage.images)
     current = {record.signature for _, record in layout.cases.values()}
@@ -131,12 +143,17 @@ def _occupied(folder: Path, cause: str) -> InputError:
     )
 
 
-def _guard(replaceable: list[Path], exports: list[Path], keys: Path, overwrite: bool) -> None:
+def _guard(dataset_id: int, exports: list[Path], keys: Path, overwrite: bool) -> None:
     """Refuse, before any work, what would lose data or put identifiers where datasets are shared from."""
-    for folder in replaceable:
-        if inside := [export for export in exports if export.resolve().is_relative_to(folder.resolve())]:
+    raw, preprocessed, models = (paths.dataset_folders(name, dataset_id) for name in paths.ROOTS)
+    for folder in raw + preprocessed:
+        if inside := [path for path in exports if path.resolve().is_relative_to(folder.resolve())]:
             raise InputError(f"{inside[0]} lies in {folder}, which would be replaced. Choose another number.")
-        if not overwrite and any(folder.glob("*")) and KEY not in (read_json(folder / "dataset.json") or ()):
+        if any(map(folder.samefile, models)):
+            raise InputError(f"{folder} may hold models, and would be replaced. Give nnUNet_results its own folder.")
+    for folder in raw or preprocessed:
+        content = read_json(folder / "dataset.json")
+        if not overwrite and any(folder.glob("*")) and not (isinstance(content, dict) and KEY in content):
             raise _occupied(folder, "was not made by `convert`")
     for name in paths.ROOTS:
         if keys.resolve().is_relative_to(paths.root(name).resolve()):
@@ -147,17 +164,19 @@ def _find(exports: list[Path], exclude: Collection[str]) -> tuple[dict[CaseSourc
     """The cases of all exports, each with its export, and what was left out."""
     sources: dict[CaseSource, Path] = {}
     problems: list[str] = []
-    seen: set[frozenset[Path]] = set()
     for export in dict.fromkeys(exports):
         cohort = find_cases(export)
         problems += cohort.problems
-        files = [frozenset(file.resolve() for file in input_files(source)) for source in cohort.cases]
-        for source, own in zip(cohort.cases, files, strict=True):
-            if own in seen:
+        earlier = {(source.path.resolve(), source.series_uid) for source in sources}
+        for source in cohort.cases:
+            if (source.path.resolve(), source.series_uid) in earlier:
                 problems.append(f"{source.name}: It is part of an earlier export too, and is used once.")
             else:
                 sources[source] = export
-        seen.update(files)
+    uses = Counter(source.name for source in sources)
+    for source, export in sources.items():
+        if uses[source.name] > 1:
+            source.name = (export / source.name).as_posix()
     if unknown := sorted(set(exclude) - {source.name for source in sources}):
         raise InputError(f"--exclude names {unknown[0]!r}, which is no case here. `nnunet-pelvic inspect` lists them.")
     problems += [f"{source.name}: It was excluded on request." for source in sources if source.name in exclude]
@@ -201,12 +220,10 @@ def _write_key(path: Path, layout: Layout, exports: dict[CaseSource, Path], left
     path.chmod(0o600)
 
 
-def _install(layout: Layout, stage: Stage, folder: Path, stale: list[Path], workers: int | None) -> None:
-    """Write the dataset aside, and only then put it in the place of what it replaces."""
-    partial, replaced = stage.images / "new", stage.images / "old"
-    _remove(partial)
+def _swap_in(partial: Path, folder: Path, stale: list[Path]) -> None:
+    """Put a finished dataset in the place of what it replaces."""
+    replaced = partial.with_name("old")
     _remove(replaced)
-    write_dataset(layout, stage, partial, workers)
     for old in stale:
         if old == folder:
             old.rename(replaced)

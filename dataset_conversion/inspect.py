@@ -10,7 +10,7 @@ import numpy as np
 
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.checks import implant, lone_sides, skipped_slices, swapped_pairs
+from nnunet_pelvic.dataset_conversion.checks import implant, lone_sides, not_hounsfield, skipped_slices, swapped_pairs
 from nnunet_pelvic.dataset_conversion.draft import draft_protocol
 from nnunet_pelvic.dataset_conversion.splits import group_patients
 from nnunet_pelvic.dataset_conversion.staging import compact, digest
@@ -117,7 +117,7 @@ def _inspect_patient(source: CaseSource, protocol: Protocol) -> _Patient:
     structures, ct = source.structures(), compact(source.ct())
     found = protocol_masks(structures, protocol, ct.grid, outline=False)
     sides = swapped_pairs(found.masks, protocol) + lone_sides(found.masks, protocol, ct)
-    findings = [Finding("doubtful", source.name, note) for note in found.notes]
+    findings = [Finding("doubtful", source.name, note) for note in (*found.notes, *not_hounsfield(ct))]
     findings += [Finding("swapped", source.name, message) for message in sides]
     for name, mask in found.masks.items():
         if name in found.chosen and (skipped := skipped_slices(mask)):

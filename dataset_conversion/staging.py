@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from nnunet_pelvic import __version__
 from nnunet_pelvic.cohort.mask_folder import LEGEND, ImageCase, even_grid
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.checks import implant, swapped_pairs
+from nnunet_pelvic.dataset_conversion.checks import implant, not_hounsfield, swapped_pairs
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import new_file
 from nnunet_pelvic.geometry.grid import Grid, Shape, box_between, shape3
@@ -142,6 +142,7 @@ class Stage:
             )
         if self.exclude_metal and (metal := implant(ct)):
             raise InputError(f"It has {metal}.")
+        notes += not_hounsfield(ct)
         scan = digest(ct.array)
         if ct.grid.uneven is not None:
             notes.append(f"Its slices are unevenly spaced, and were resampled to {grid.spacing[0]:.3g} mm.")

@@ -129,11 +129,12 @@ def protocol_masks(
     Args:
         outline: Whether to fill the body outline too, which is the slowest by far.
     """
-    matches = match_structures(structures, protocol)
+    skipped = [spec.name for spec in protocol.structures if spec.outline and not outline]
+    matches = match_structures((s for s in structures if match_name(s.name, protocol) not in skipped), protocol)
     masks: dict[str, Mask] = {}
     notes = list(matches.notes)
     for spec in protocol.parts_first:
-        roi = matches.chosen.get(spec.name) if outline or not spec.outline else None
+        roi = matches.chosen.get(spec.name)
         own = [mask] if roi and not (mask := roi.shape.on(grid)).empty else []
         if roi and not own:
             notes.append(f"The ROI {roi.name!r} covers no voxel of the scan, so it counts as not contoured.")

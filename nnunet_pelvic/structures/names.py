@@ -17,13 +17,13 @@ SIDE_WORDS: dict[Side, tuple[str, ...]] = {
         "sinistro", "gauche", "izq", "izquierda", "izquierdo", "esq", "esquerda", "esquerdo", "vanster", "venstre",
     ),
     "right": (
-        "r", "rt", "rgt", "right", "re", "rechts", "rechte", "rechter", "rechtes", "dx", "dxt", "dex", "des", "dexter",
-        "dextra", "destra", "destro", "droit", "droite", "dcha", "dcho", "der", "derecha", "derecho", "direita",
+        "r", "rt", "rgt", "right", "re", "rechts", "rechte", "rechter", "rechtes", "dx", "dxt", "dex", "dexter",
+        "dextra", "destra", "destro", "droit", "droite", "dcha", "dcho", "derecha", "derecho", "direita",
         "direito", "hoger", "høyre", "højre",
     ),
 }  # fmt: skip
 # These mean a side only after the name of an organ that is known to have one.
-SIDE_LETTERS: dict[Side, tuple[str, ...]] = {"left": ("g",), "right": ("d", "dt")}
+SIDE_LETTERS: dict[Side, tuple[str, ...]] = {"left": ("g",), "right": ("d", "dt", "des", "der")}
 SIDE_SUFFIX: dict[Side, str] = {"left": "_L", "right": "_R"}
 MEANINGFUL_MARKS = "~+"  # TG-263's partial structure, and a sum or margin
 WORD_BREAK = re.compile(r"[^\w~+]|_|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")

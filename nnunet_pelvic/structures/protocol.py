@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.volume import Mask
-from nnunet_pelvic.structures.names import Side, find_pairs, plain, side_of, spellings
+from nnunet_pelvic.structures.names import Side, find_pairs, organ_named, plain, side_of, spellings
 from nnunet_pelvic.structures.recipe import Recipe, Refinement, Table
 
 FORMAT_VERSION = 1
@@ -97,7 +97,10 @@ class StructureSpec(Table):
                 raise ValueError(f"aliases has {alias!r}, which needs a letter or digit")
         sides = {side: name for name in (*self.aliases, self.name) if (side := side_of(name))}
         if len(sides) > 1:
-            raise ValueError(f"aliases mixes the sides: {sides['left']!r} is left, {sides['right']!r} is right")
+            raise ValueError(
+                f"aliases mixes the sides: {sides['left']!r} is left and {sides['right']!r} is right; make a "
+                "structure of each, and join them with union_of if need be"
+            )
         if self.outline and (self.union_of or self.overlaps or self.open_ends or self.extend):
             raise ValueError("an outline is not learnt, so it takes no union_of, overlaps, open_ends or extend")
         return self
@@ -105,6 +108,8 @@ class StructureSpec(Table):
     @property
     def side(self) -> Side | None:
         """The patient's side, for one of a pair of organs, in whichever way its name or an alias spells it."""
+        if organ := organ_named(self.name):
+            return organ.side
         return next(filter(None, map(side_of, (self.name, *self.aliases))), None)
 
     def with_shape(self, shape: Contours | Mask) -> Structure:
