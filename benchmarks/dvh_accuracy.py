@@ -45,6 +45,8 @@ def prostate_pairs(data: Path) -> Iterator[Pair]:
         name = next(name for name in ours if name.replace(" ", "") == header[i].split("_")[0])
         volume = float(re.findall(r"([\d.]+) cc", header[i + 1])[0])
         gray, percent = np.array([row[i : i + 2] for row in rows if row[i]], dtype=float).T
+        sound = gray == np.maximum.accumulate(gray)  # one row of this table is garbled
+        gray, percent = gray[sound], percent[sound]
         mean = float(np.trapezoid(percent, gray)) / 100
         yield name, ours[name], Dvh(gray, percent * volume / 100, volume, 100, mean)
 
@@ -56,11 +58,10 @@ def breast_pairs(data: Path) -> Iterator[Pair]:
         yield name, ours[name], theirs
 
 
-def differences(ours: Dvh, theirs: Dvh) -> tuple[float, float, float]:
-    """Of Dmean in per cent, and the largest of V10Gy to V50Gy and anywhere on the curve in percentage points."""
-    named = max(abs((ours[f"V{gray}Gy"] or 0) - (theirs[f"V{gray}Gy"] or 0)) for gray in range(10, 60, 10))
-    curve = np.interp(theirs.dose_gy, ours.dose_gy, ours.cumulative_pct) - theirs.cumulative_pct
-    return 100 * ((ours.mean_gy or 0) / (theirs.mean_gy or np.nan) - 1), named, float(np.abs(curve).max())
+def differences(ours: Dvh, theirs: Dvh) -> tuple[float, float]:
+    """That of Dmean in per cent, and the largest among V10Gy to V50Gy in percentage points."""
+    largest = max(abs((ours[f"V{gray}Gy"] or 0) - (theirs[f"V{gray}Gy"] or 0)) for gray in range(10, 60, 10))
+    return 100 * ((ours.mean_gy or 0) / (theirs.mean_gy or np.nan) - 1), largest
 
 
 def main(data: Path) -> None:
@@ -70,12 +71,12 @@ def main(data: Path) -> None:
     for structure, dose, column, error in errors:
         if abs(error) > 3:
             print(f"  {structure} {dose} {column} {error:+.1f}%")
-    print("| structure | cc | Eclipse | Dmean, Gy | Eclipse | difference | V10-V50, pp | curve, pp | coverage |")
+    print("| structure | cc | Eclipse | Dmean, Gy | Eclipse | difference | V10-V50, pp |")
     for name, ours, theirs in (*prostate_pairs(data), *breast_pairs(data)):
-        mean, named, curve = differences(ours, theirs)
+        mean, largest = differences(ours, theirs)
         print(
             f"| {name} | {ours.volume_cc:.2f} | {theirs.volume_cc:.2f} | {ours.mean_gy:.3f} | {theirs.mean_gy:.3f} "
-            f"| {mean:+.2f}% | {named:.2f} | {curve:.2f} | {ours.coverage_pct:.1f}% |"
+            f"| {mean:+.2f}% | {largest:.2f} |"
         )
 
 

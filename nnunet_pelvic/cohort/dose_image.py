@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from nnunet_pelvic.geometry.volume import Volume
 
 log = logging.getLogger(__name__)
 
-DoseUnit = Literal["Gy", "cGy"]
-
+UNITS_A_GRAY = {"gy": 1, "cgy": 100}
 DOUBTFUL_GY, MOST_GY = 100, 150  # the hottest voxel of an external-beam course is below both
 
 
-def read_dose_image(path: Path, unit: DoseUnit | None = None) -> Volume:
+def read_dose_image(path: Path, unit: str | None = None) -> Volume:
     """The dose in Gy. Unless `unit` is stated it is taken as gray, and values that cannot be gray are refused."""
+    if not (divisor := UNITS_A_GRAY.get((unit or "Gy").lower())):
+        raise InputError(f"{unit!r} is not a unit of absolute dose. Give Gy or cGy.")
     volume = read_volume(path)
     values = volume.array.astype(np.float32, copy=False)
     least, most = float(values.min()), float(values.max())
@@ -33,4 +33,4 @@ def read_dose_image(path: Path, unit: DoseUnit | None = None) -> Volume:
         )
     if unit is None and (most >= DOUBTFUL_GY or most < 1.5):
         log.warning("The dose image reaches %g, as a relative dose might. It is read as gray: check that it is.", most)
-    return Volume(np.maximum(values, 0) / (100 if unit == "cGy" else 1), volume.grid)
+    return Volume(np.maximum(values, 0) / divisor, volume.grid)

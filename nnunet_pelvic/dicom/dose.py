@@ -10,7 +10,7 @@ import pydicom
 from pydicom import Dataset
 
 from nnunet_pelvic.dicom.elements import cause_of, code, items, number, reading, require_whole
-from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.grid import POSITION_TOLERANCE_MM, Grid, triple
 from nnunet_pelvic.geometry.volume import Volume
 
@@ -64,7 +64,7 @@ def read_dose(files: Iterable[Path], *, frame_of_reference: str | None = None) -
             elif modality == "RTPLAN":
                 plans[uid] = path
     if not found:
-        raise InputError(f"There is no RTDOSE in {', '.join(map(str, files[:3])) or 'the input'}. {REMEDY}")
+        raise InputError(f"There is no RTDOSE in {name_some(files) or 'the input'}. {REMEDY}")
     doses = [dose for dose in found.values() if not dose.foreign] or list(found.values())
     usable = [dose for dose in doses if not dose.obstacle]
     if not usable:
@@ -81,8 +81,15 @@ def read_dose(files: Iterable[Path], *, frame_of_reference: str | None = None) -
     return _sum_of_parts(usable, _planned(plan) if plan else frozenset())
 
 
+def needs_plan(path: Path) -> bool:
+    """Whether an RTDOSE is of a part of a plan, so that only the RTPLAN can show what is missing."""
+    with reading(path):
+        header = pydicom.dcmread(path, force=True, specific_tags=["DoseSummationType"])
+        return code(header, "DoseSummationType").upper() in PARTS
+
+
 def _names(files: list[_File]) -> str:
-    return ", ".join(file.path.name for file in files[:4]) + (", ..." if len(files) > 4 else "")
+    return name_some(file.path.name for file in files)
 
 
 def _describe(path: Path, header: Dataset, frame: str | None) -> _File:
@@ -154,11 +161,11 @@ def _sum_of_parts(parts: list[_File], planned: frozenset[Field]) -> Volume:
             "shows whether any is missing. Give a folder that holds the RTPLAN too, or export the plan's total dose."
         )
     total: Volume | None = None
-    summed: list[frozenset[Field]] = []
-    for part in sorted(parts, key=lambda part: -len(_delivered(part, planned))):
+    summed: dict[frozenset[Field], str] = {}
+    for part in sorted(parts, key=lambda part: (PARTS.index(part.summation), -len(_delivered(part, planned)))):
         fields = _delivered(part, planned)
-        if fields and any(fields < larger for larger in summed):
-            continue
+        if fields and summed.get(fields) != part.summation and any(fields <= larger for larger in summed):
+            continue  # it is included in the dose of its fraction group, or of several beams
         volume = _volume(part.path)
         if not volume.array.any():
             continue  # Oncentra writes a placeholder that names every beam
@@ -166,7 +173,7 @@ def _sum_of_parts(parts: list[_File], planned: frozenset[Field]) -> Volume:
             raise InputError(f"{part.path} repeats a beam, or names none of the plan's. Remove it. {REMEDY}")
         if total is not None and not total.grid.matches(volume.grid):
             raise InputError(f"{part.path} is on another grid than the plan's other beam doses. {REMEDY}")
-        summed.append(fields)
+        summed[fields] = part.summation
         total = volume if total is None else Volume(total.array + volume.array, total.grid)
     if (missing := planned.difference(*summed)) or total is None:
         raise InputError(

@@ -51,9 +51,17 @@ def compute_dvh(
     return _histogram(solid, solid.volume_cc, dose, remark)
 
 
+def _peak(solid: Solid, dose: Volume, sampled: float) -> float:
+    """Interpolated dose peaks at the points of its grid, which samples miss."""
+    box = dose.grid.box_around(solid.sections.grid)
+    hotter = np.argwhere(dose.array[box] > sampled)
+    inside = hotter[solid.sections.holds(dose.grid.to_patient(hotter + np.array([part.start for part in box])))]
+    return float(max(sampled, dose.array[box][*inside.T].max(initial=0)))
+
+
 def _histogram(solid: Solid, volume_cc: float, dose: Volume, remark: str) -> Dvh:
     batches, total = [], 0.0
-    for points, weights in solid.points():
+    for points, weights in solid.points(float(np.prod(dose.grid.spacing)) / 1000):
         at = dose.grid.to_index(points).T
         inside = weights > 0
         for positions, size in zip(at, dose.grid.shape, strict=True):
@@ -70,5 +78,5 @@ def _histogram(solid: Solid, volume_cc: float, dose: Volume, remark: str) -> Dvh
     differential = np.append(np.bincount((gray * (bins_a_gray * (1 + ROUNDING))).astype(int), cc), 0)
     cumulative = differential[::-1].cumsum()[::-1]
     coverage = min(100.0, round(100 * float(cumulative[0]) / volume_cc, 6))
-    statistics = float(np.average(gray, weights=cc)), float(gray.min()), float(gray.max())
+    statistics = float(np.average(gray, weights=cc)), float(gray.min()), _peak(solid, dose, gray.max())
     return Dvh(np.arange(len(cumulative)) / bins_a_gray, cumulative, volume_cc, coverage, *statistics, remark)

@@ -140,6 +140,8 @@ class Dvh:
         curve = self.cumulative_cc if index.in_cc else self.cumulative_pct
         if index.kind == "V":
             return float(np.interp(index.amount, self.dose_gy, curve, right=0))
+        if not index.amount:
+            return self.max_gy
         reached = np.count_nonzero(curve >= index.amount * (1 - 1e-12))
         if not reached:
             return None

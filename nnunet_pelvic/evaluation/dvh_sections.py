@@ -6,16 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.contours import Contours
+from nnunet_pelvic.geometry.contours import FLAT, MAX_CROSSINGS, MAX_SLAB_MM, SAME_PLANE_MM, Contours
 from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, triple
 from nnunet_pelvic.geometry.volume import Mask
 
-USUAL_CELLS, MAX_CELLS = 200_000, 2_000_000  # in the box around a structure
+USUAL_CELLS, MAX_CELLS = 120_000, 1_000_000  # in the box around a structure
 FINEST_CELL_MM = 0.05
 LINES_A_CELL = 8
-SAME_PLANE_MM = 0.06  # some systems round coordinates to 0.1 mm
 FLAT_MM = 0.5
-THICKEST_SLICE_MM = 10.1
+THICKEST_SLICE_MM = MAX_SLAB_MM + SAME_PLANE_MM
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +32,16 @@ class Sections:
     grid: Grid
     joined: NDArray[np.bool_]
     thickness: NDArray[np.float64]
+
+    def holds(self, points: NDArray) -> NDArray[np.bool_]:
+        """Which points ``(n, 3)`` are certainly inside: on the planes on both sides, in a cell clear of the outline."""
+        at = self.grid.to_index(points).round(3).T
+        below, above = np.floor(at[0]).astype(int), np.ceil(at[0]).astype(int)
+        row, column = (np.rint(at[axis]).astype(int).clip(0, self.grid.shape[axis] - 1) for axis in (1, 2))
+        held = (below >= 0) & (above < len(self.cover))
+        below, above = below * held, above * held
+        held &= (below == above) | np.append(self.joined, False)[below]
+        return held & (self.cover[below, row, column] == 1) & (self.cover[above, row, column] == 1)
 
 
 def _cell_size(box_area: float, planes: int, coarsest: float) -> float:
@@ -110,7 +119,7 @@ def _slicing(planes: NDArray, others: list[NDArray]) -> tuple[NDArray[np.bool_],
     return joined, thickness
 
 
-def contour_planes(contours: Contours, normal: NDArray) -> NDArray[np.float64]:
+def _rough_planes(contours: Contours, normal: NDArray) -> NDArray[np.float64]:
     """How far along `normal` the planes of these contours lie; none if they lie another way."""
     firsts, middles = (
         np.array([p[len(p) * i // 2] for p in contours.polygons]).reshape(-1, 3) @ normal for i in (0, 1)
@@ -126,33 +135,28 @@ def contour_sections(
     Slice positions come from `scan`, the CT's grid, or else from the `others` of the same structure set.
     """
     axes = _axes(contours)
-    polygons = [polygon @ axes.T for polygon in contours.polygons]
-    if max(np.ptp(polygon[:, 0]) for polygon in polygons) > FLAT_MM:
-        raise InputError("its contours do not lie in parallel planes")
-    heights = np.array([polygon[:, 0].mean() for polygon in polygons])
-    planes = _distinct(heights)
-    if scan is not None and abs(axes[0] @ scan.axes[0]) > 0.9999:
-        stacks = [np.sort(axes[0] @ scan.origin + scan.planes * (axes[0] @ scan.axes[0]))] * 2
+    a, b, c = map(triple, axes)
+    planes, plane_of_polygon = contours.planes(Grid((1, 1, 1), (FLAT_MM / FLAT, 1, 1), axes=(a, b, c)))
+    if scan is not None and scan.shape[0] > 1 and abs(axes[0] @ scan.axes[0]) > 0.9999:
+        stacks = [np.sort(axes[0] @ scan.origin + scan.planes * (axes[0] @ scan.axes[0]))]
     else:
-        stacks = [stack for other in others if len(stack := contour_planes(other, axes[0]))]
+        stacks = [stack for other in others if len(stack := _rough_planes(other, axes[0]))]
     slicing = _slicing(planes, stacks)
     joined, thickness = slicing or (np.zeros(len(planes) - 1, bool), np.full(len(planes), fallback_mm))
 
-    points = np.concatenate(polygons)[:, 1:]
+    points = np.concatenate(contours.polygons) @ axes[1:].T
     low, size = points.min(axis=0), np.ptp(points, axis=0)
     wanted = _cell_size((size + coarsest_mm).prod(), len(planes), coarsest_mm)
     counts = np.maximum(np.ceil(size / wanted), 1).astype(int)
     cell = np.where(size > 0, size / counts, wanted)
     shape = (len(planes), int(counts[0]) + 2, int(counts[1]) + 3)
-    lengths = np.array([len(polygon) for polygon in polygons])
-    plane = (np.searchsorted(planes, heights, side="right") - 1).repeat(lengths)
-    cover, outline = _fill((points - low) / cell + 1, lengths, plane, shape)
-    a, b, c = map(triple, axes)
+    lengths = np.array([len(polygon) for polygon in contours.polygons])
+    cover, outline = _cover((points - low) / cell + 1, lengths, plane_of_polygon.repeat(lengths), shape)
     first = Grid((1, *shape[1:]), triple([1, *cell]), triple([0, *(low - cell / 2)] @ axes), (a, b, c))
     return Sections(cover, outline, Grid.from_planes(planes, first), joined, thickness), slicing is None
 
 
-def _fill(
+def _cover(
     points: NDArray, lengths: NDArray, plane: NDArray, shape: tuple[int, int, int]
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """The share of each cell inside polygons (even-odd): exact along a row, on `LINES_A_CELL` lines across it."""
@@ -161,6 +165,8 @@ def _fill(
     y, x = points[:, 0] * LINES_A_CELL - 0.5, points[:, 1]
     first_line = np.ceil(np.minimum(y, y[following])).astype(int)
     crossings = np.ceil(np.maximum(y, y[following])).astype(int) - first_line
+    if crossings.sum() > MAX_CROSSINGS:
+        raise InputError("Its contours are too intricate, which is past the limit. Smooth the structure.")
     edge = np.arange(len(points)).repeat(crossings)
     line = np.arange(len(edge)) + (first_line - crossings.cumsum() + crossings)[edge]
     end = following[edge]

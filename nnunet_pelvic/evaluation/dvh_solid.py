@@ -13,9 +13,8 @@ from scipy import ndimage
 
 from nnunet_pelvic.evaluation.dvh_sections import Sections
 
-LEAST_POINTS = 100_000
+LEAST_POINTS, MOST_POINTS = 60_000, 2_000_000
 CHUNK = 50_000
-TOUCHING = 1.5  # in cells
 SPREAD = 1.2207440846057596 ** -np.arange(1.0, 4.0)  # Roberts' sequence, which fills a cube evenly
 
 # Upright columns: each one's cell, the share of that cell which it fills, and the heights (mm) of its two ends.
@@ -35,8 +34,8 @@ def _slopes(heights: NDArray, areas: NDArray) -> NDArray[np.float64]:
 def _turns(cells: NDArray, share: NDArray, near: NDArray, far: NDArray) -> tuple[NDArray, NDArray[np.bool_]]:
     """For cells that are inside on one plane only: how far (0 to 1) the outline has moved when it passes each.
 
-    `near` and `far` are distances to the outline on that plane and on the other. Also tells which cells belong to a
-    part, or a hole, that has no counterpart to move to.
+    `near` and `far` are distances, in cells, to the outline on that plane and on the other. Also tells which cells
+    belong to a part, or a hole, that has no counterpart to move to.
     """
     region = np.zeros(near.shape, dtype=bool)
     region.flat[cells] = True
@@ -47,7 +46,7 @@ def _turns(cells: NDArray, share: NDArray, near: NDArray, far: NDArray) -> tuple
     totals = np.bincount(piece, share)
     reached = np.empty(len(cells))
     reached[order] = share[order].cumsum(dtype=float) - share[order] / 2
-    moves = (np.bincount(piece, inner < TOUCHING) > 0) & (np.bincount(piece, outer < TOUCHING) > 0)
+    moves = (np.bincount(piece, inner <= 1) > 0) & (np.bincount(piece, outer <= 1) > 0)
     return (reached - (totals.cumsum() - totals)[piece]) / totals[piece], ~moves[piece]
 
 
@@ -76,12 +75,7 @@ def _run(sections: Sections, planes: NDArray[np.intp]) -> tuple[list[Columns], f
     gaps, slopes = np.diff(heights), _slopes(heights, areas)
     volume = float(gaps @ (areas[:-1] + areas[1:]) / 2 - gaps**2 @ np.diff(slopes) / 12)
 
-    @lru_cache(2)
-    def distance(k: int) -> NDArray:
-        return ndimage.distance_transform_edt(~sections.outline[k], sections.grid.spacing[1:]) / max(
-            sections.grid.spacing[1:]
-        )
-
+    distance = lru_cache(2)(lambda k: ndimage.distance_transform_cdt(~sections.outline[k]))
     columns: list[Columns] = []
     for i, k in enumerate(planes[:-1]):
         change = areas[i + 1] - areas[i]
@@ -105,11 +99,12 @@ def _run(sections: Sections, planes: NDArray[np.intp]) -> tuple[list[Columns], f
 
 class Solid:
     """Attributes:
+    sections: What it was built from.
     volume_cc: Zero if the sections enclose nothing.
     """
 
     def __init__(self, sections: Sections) -> None:
-        self._grid = sections.grid
+        self.sections, self._grid = sections, sections.grid
         runs = [
             _run(sections, run)
             for run in np.split(np.arange(len(sections.cover)), np.flatnonzero(~sections.joined) + 1)
@@ -119,10 +114,13 @@ class Solid:
         ]
         self.volume_cc = sum(volume for _, volume in runs) * self._grid.spacing[1] * self._grid.spacing[2] / 1000
 
-    def points(self) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
-        """Batches of points ``(n, 3)`` in patient coordinates, each with a weight in proportion to its volume."""
+    def points(self, voxel_cc: float) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
+        """Batches of points ``(n, 3)`` in patient coordinates, each with a weight in proportion to its volume.
+
+        There is about one for every `voxel_cc`, and many more in a small structure.
+        """
         count = len(self._columns[0])
-        repeats = -(-LEAST_POINTS // count)
+        repeats = max(1, round(np.clip(self.volume_cc / voxel_cc, LEAST_POINTS, MOST_POINTS) / count))
         for start in range(0, count, CHUNK):
             cells, share, bottom, top = (field[start : start + CHUNK].repeat(repeats) for field in self._columns)
             place = np.outer(SPREAD, start * repeats + np.arange(len(cells))) + 0.5
