@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_pelvic.case import Case, Structure
+from nnunet_pelvic.cohort.dose_image import read_dose_image
 from nnunet_pelvic.cohort.names import distinct_names
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError
@@ -49,16 +50,16 @@ class ImageCase(CaseSource):
         structures = []
         for file in self.mask_files:
             mask, stem = _read_mask(file), image_stem(file) or ""
-            if grid and not mask.empty and not _overlaps(mask, grid):
+            if grid and not mask.empty and _misplaced(mask, grid):
                 raise InputError(
-                    f"{file} lies outside its CT, so it has lost its position or belongs to another scan. "
+                    f"{file} does not lie where its CT does, so it has lost its position or belongs to another scan. "
                     "Export it again with the CT's origin, spacing and direction."
                 )
             structures.append(legend.get(stem, partial(Structure, stem))(mask))
         return tuple(structures)
 
     def dose(self) -> Volume | None:
-        return _finite(self.dose_file) if self.dose_file else None
+        return read_dose_image(self.dose_file) if self.dose_file else None
 
 
 def _finite(file: Path) -> Volume:
@@ -80,8 +81,12 @@ def _read_mask(file: Path) -> Mask:
     return mask
 
 
-def _overlaps(mask: Mask, grid: Grid) -> bool:
-    return all(part.start < part.stop for part in grid.box_around(mask.grid.crop(mask.box)))
+def _misplaced(mask: Mask, grid: Grid) -> bool:
+    """Whether a mask is outside its CT, or has the CT's number of voxels in another place."""
+    if sorted(mask.grid.shape) == sorted(grid.shape):
+        ends = np.array([(0, 0, 0), np.subtract(mask.grid.shape, 1)])
+        return bool(np.abs(grid.to_index(mask.grid.to_patient(ends)) - ends).max() >= 0.5)
+    return any(part.start == part.stop for part in grid.box_around(mask.grid.crop(mask.box)))
 
 
 def _read_legend(file: Path) -> dict[str, Callable[[Mask], Structure]]:

@@ -1,18 +1,21 @@
 """What each file of an export is and what it refers to, from one pass over its header."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from pydicom import Dataset, uid
-from pydicom.datadict import keyword_dict
+from pydicom.config import IGNORE
 from pydicom.filereader import read_partial
 
 from nnunet_pelvic.dicom.elements import PREAMBLE, cause_of, code, is_dicom, items
-from nnunet_pelvic.dicom.images import Image, images_of
+from nnunet_pelvic.dicom.images import PIXEL_DATA, Image, images_of
 
 ROI_CONTOURS = 0x30060039
 RELATIONSHIP_END = 0x00200053  # just past the UIDs that say where a file belongs
+META_END = 0x00030000
 DEFER_BYTES = 2048
 KINDS = {
     uid.CTImageStorage: "CT",
@@ -22,7 +25,6 @@ KINDS = {
     uid.RTDoseStorage: "RTDOSE",
     uid.RTPlanStorage: "RTPLAN",
     uid.RTIonPlanStorage: "RTPLAN",
-    uid.MediaStorageDirectoryStorage: "DICOMDIR",
 }
 OTHER_SCANS = {"MR": "MR", "PT": "PET", "NM": "nuclear medicine", "US": "ultrasound"}
 
@@ -68,7 +70,12 @@ def read_header(file: Path) -> Header | None:
             if not is_dicom(start := stream.read(PREAMBLE + 4)):
                 return None
             try:
-                _describe(header, _parse(stream, ROI_CONTOURS))
+                dataset = _parse(stream, ROI_CONTOURS.__eq__)
+                if "DoseUnits" in dataset:  # a dose may hold isodose contours, and names its plan after them
+                    dataset = _parse(stream, PIXEL_DATA.__eq__)
+                _describe(header, dataset)
+                if header.kind == "RTDOSE" and not header.references:  # dose points may come before the plan's UID
+                    _describe(header, _parse(stream, keyword_dict["PixelData"]))
             except Exception as error:
                 header.damage = cause_of(error)
                 _salvage(header, stream)
@@ -78,24 +85,17 @@ def read_header(file: Path) -> Header | None:
     return None if not header.kind and not start.endswith(b"DICM") else header
 
 
-def _parse(stream: BinaryIO, stop: int) -> Dataset:
+def _parse(stream: BinaryIO, stop: Callable[[int], bool]) -> Dataset:
     stream.seek(0)
-
-    def reached(tag: int, vr: str | None, length: int) -> bool:
-        return int(tag) == stop if stop == ROI_CONTOURS else int(tag) >= stop
-
-    return read_partial(stream, reached, DEFER_BYTES, force=True)
+    return read_partial(stream, lambda tag, vr, length: stop(tag), DEFER_BYTES, force=True)
 
 
 def _salvage(header: Header, stream: BinaryIO) -> None:
     """pydicom gives up on a whole file whose end is missing, so read its start alone."""
-    for stop in (RELATIONSHIP_END, keyword_dict["SpecificCharacterSet"]):
-        if header.kind and header.patient_id:
+    for stop in (RELATIONSHIP_END, META_END):
+        with suppress(Exception):
+            _identify(header, _parse(stream, stop.__le__))
             return
-        try:
-            _identify(header, _parse(stream, stop))
-        except Exception:
-            continue
 
 
 def _uids(datasets: list[Dataset], keyword: str) -> tuple[str, ...]:
@@ -110,6 +110,8 @@ def _identify(header: Header, dataset: Dataset) -> None:
     if modality in OTHER_SCANS or (not stated and modality.isalnum()):
         # A scanner's dose report has modality CT too, but no place in the patient.
         stated = "OT" if modality == "CT" and "ImagePositionPatient" not in dataset and any(classes) else modality
+    elif not stated and classes[0] and (classes[0] == classes[1] or uid.UID(classes[0], IGNORE).keyword):
+        stated = "OT"
     header.kind = header.kind or ("LOCALIZER" if "LOCALIZER" in code(dataset, "ImageType") else stated)
     header.sop_uid = header.sop_uid or code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
     header.patient_id = header.patient_id or code(dataset, "PatientID")
