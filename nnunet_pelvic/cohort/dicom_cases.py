@@ -3,11 +3,11 @@
 import hashlib
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_pelvic.case import Structure
-from nnunet_pelvic.cohort.link import Linker, common_place, files_of
+from nnunet_pelvic.cohort.link import Linker, common_place, group_by
 from nnunet_pelvic.cohort.names import Found, patient_folder
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.cohort.tree import Place, Tree
@@ -19,6 +19,7 @@ from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.work import track
 
+STRAY_SHARE = 0.1
 NO_ID = re.compile(r"\W*|0+|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|no.?id|id|patient.?(id)?|removed|x+", re.I)
 
 
@@ -50,18 +51,33 @@ def find_dicom_cases(tree: Tree, files: list[Path], choice: Choice, only: Path |
     headers = [header for header in read.values() if header]
     if only:
         headers = _relevant(only, read.get(only), headers)
+        choice = replace(choice, series=None)
     linker = Linker(headers, [file for file, header in read.items() if not header], tree, choice)
     scans, problems = linker.scans, linker.problems
     if only:
         scans, problems = [_scan_of(read[only] or Header(only), scans)], []
-    patients: defaultdict[Place, set[str]] = defaultdict(set)  # whose files each folder holds, however deep
-    for scan in scans:
-        for place in {linker.place(header) for header in files_of(scan)}:
-            for depth in range(len(place)):
-                patients[place[: depth + 1]].add(scan.header.patient_id)
-    if only:
-        patients[linker.place(scans[0].header)].update(header.patient_id for header in read.values() if header)
+    patients = _patients(scans, linker)
+    if only and len({header.patient_id for header in read.values() if header and header.patient_id}) > 1:
+        patients.clear()
     return [_found(scan, linker, patients) for scan in scans], problems
+
+
+def _patient_key(header: Header) -> str:
+    """The patient's ID; if that was blanked, each study has to count as a patient."""
+    anonymous = NO_ID.fullmatch(header.patient_id)
+    return (header.study or str(header.file.parent) if anonymous else header.patient_id).casefold()
+
+
+def _patients(scans: list[Scan], linker: Linker) -> defaultdict[Place, set[str]]:
+    """Whose files each folder holds, however deep. A few stray slices beside a whole CT do not count."""
+    patients = defaultdict(set)
+    for neighbours in group_by(scans, lambda scan: linker.place(scan.header)).values():
+        most = max(len(scan.files) for scan in neighbours)
+        for scan in (scan for scan in neighbours if scan.structure_sets or len(scan.files) > STRAY_SHARE * most):
+            for place in {linker.place(header) for header in scan.files}:
+                for depth in range(len(place)):
+                    patients[place[: depth + 1]].add(_patient_key(scan.header))
+    return patients
 
 
 def _relevant(file: Path, given: Header | None, headers: list[Header]) -> list[Header]:
@@ -81,7 +97,8 @@ def _relevant(file: Path, given: Header | None, headers: list[Header]) -> list[H
 
 def _scan_of(given: Header, scans: list[Scan]) -> Scan:
     """A structure set that is given by name needs no CT, and so does without one that cannot be used."""
-    scan = next((scan for scan in scans if given in files_of(scan)), Scan(None, [given]))
+    spare = Scan(None, [given]) if given.kind == "RTSTRUCT" else next(scan for scan in scans if scan.series)
+    scan = next((scan for scan in scans if given in scan.files), spare)
     if given.kind == "RTSTRUCT":
         scan.structure_sets = [given]
         try:
@@ -93,23 +110,22 @@ def _scan_of(given: Header, scans: list[Scan]) -> Scan:
 
 
 def _found(scan: Scan, linker: Linker, patients: dict[Place, set[str]]) -> Found:
-    header = scan.header
-    place = common_place(map(linker.place, files_of(scan) if scan.series else [header]))
-    if len(patients[place]) > 1:  # as where CT and structure sets are exported into two trees
-        place = linker.place(header)
-    first = next((depth for depth in range(len(place)) if len(patients[place[: depth + 1]]) == 1), None)
-    path = header.file
+    header, key = scan.header, _patient_key(scan.header)
+    home, place = linker.place(header), common_place(map(linker.place, scan.files))
+    if patients[place] != {key}:  # as where CTs and structure sets are exported into two trees
+        place = home
+    first = next((depth for depth in range(len(place)) if patients[place[: depth + 1]] == {key}), None)
     if first is None:
         digest = hashlib.sha256(repr((header.study, header.series, header.frames)).encode()).hexdigest()
-        name = longer = f"case-{digest[:8]}"
+        path, name = header.file, f"case-{digest[:8]}" if scan.series else header.file.stem
+        longer = name
     else:
         level = patient_folder(place, first, header.patient_id)
-        name, longer = place[level], "-".join(linker.place(header)[level:])
-        path = header.file.parents[len(linker.place(header)) - len(place)]
-    anonymous = NO_ID.fullmatch(header.patient_id)
+        path, name, longer = header.file.parents[len(home) - len(place)], place[level], "-".join(home[level:])
+        longer += "" if scan.series else f"-{header.file.stem}"
     case = DicomCase(
         path=path,
-        patient_key=(header.study or str(path) if anonymous else header.patient_id).casefold(),
+        patient_key=key,
         has_ct=scan.series is not None,
         has_structures=bool(scan.structure_sets),
         position=scan.series.position if scan.series else None,

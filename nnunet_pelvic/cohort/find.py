@@ -17,9 +17,11 @@ __all__ = ["CaseSource", "Cohort", "find_cases"]
 
 @dataclass(frozen=True)
 class Cohort:
-    """Attributes:
-    cases: At least one, in the order of their names.
-    problems: What was left out and why, a sentence each, for the caller to show.
+    """What was found.
+
+    Attributes:
+        cases: At least one, in the order of their names.
+        problems: What was left out and why, a sentence each, for the caller to show.
     """
 
     cases: list[CaseSource]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nnunet_pelvic.cohort.mask_folder import MASKS, ImageCase
-from nnunet_pelvic.cohort.names import Found
+from nnunet_pelvic.cohort.names import PART, Found
 from nnunet_pelvic.cohort.tree import Tree
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_layout
@@ -50,13 +50,14 @@ def _cases_in(folder: Path, files: list[Path], masks: list[Path], tree: Tree) ->
     if len(cts) > 1 or len(doses) > 1:
         twins = name_some(file.name for file in (cts if len(cts) > 1 else doses))
         raise InputError(f"{folder} holds {twins}, and is left out. Keep one of them.")
-    if not cts:
-        cts = _cts_among(rest)
-        rest = [file for file in rest if file not in cts]
-        if len(cts) > 1 or (
-            cts and not (masks or rest) and (CHANNEL.search(_stem(cts[0])) or len(tree.places[folder]) == 1)
-        ):
-            return [_bare(file, tree) for file in cts]
+    if not (cts and masks):
+        more = _cts_among(rest)
+        rest = [file for file in rest if file not in more]
+        if more and not (cts and rest):  # otherwise the masks are those of the image that is named as their CT
+            cts += more
+            alone = len(tree.places[folder]) == 1 and not PART.fullmatch(_stem(cts[0]))
+            if len(cts) > 1 or (not (masks or rest) and (alone or CHANNEL.search(_stem(cts[0])))):
+                return [_bare(file, tree) for file in cts]
     masks = masks or [file for file in rest if "dose" not in re.split(r"[\W_]", _stem(file).lower())]
     if not cts and not masks:
         raise InputError(f"{folder} holds a dose, but neither a CT nor masks, and is left out.")

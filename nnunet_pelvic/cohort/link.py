@@ -1,15 +1,15 @@
 """Linking an export's DICOM files into scans, by their headers. Folders only settle what headers leave open."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from itertools import takewhile
+from dataclasses import replace
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import TypeVar
 
+from nnunet_pelvic.cohort.damage import blame_damage
 from nnunet_pelvic.cohort.tree import Place, Tree
 from nnunet_pelvic.dicom.ct import CtSeries
-from nnunet_pelvic.dicom.elements import damage
 from nnunet_pelvic.dicom.index import OTHER_SCANS, Header
 from nnunet_pelvic.dicom.scan import Choice, Scan, answers_to, describe, lies_on_slices, refers_to
 from nnunet_pelvic.dicom.structure_set import read_structures
@@ -31,15 +31,12 @@ def common_place(places: Iterable[Place]) -> Place:
     return tuple(names[0] for names in levels)
 
 
-def _pattern(file: Path) -> str:
-    """A file name without its numbers, hexadecimal ones included."""
-    return re.sub(r"(?:[0-9a-f]*\d[0-9a-f]*[.-]?)+", "#", file.stem.lower()) + re.sub(r"\.\d+", "", file.suffix)
-
-
 class Linker:
-    """Attributes:
-    scans: The result.
-    problems: What was left out, and why.
+    """Links on construction.
+
+    Attributes:
+        scans: The result, with the best claim to a folder's name first.
+        problems: What was left out, and why.
     """
 
     def __init__(self, headers: list[Header], others: list[Path], tree: Tree, choice: Choice) -> None:
@@ -57,7 +54,8 @@ class Linker:
                 self._by_uid[uid].append(scan)
         self._place_orphans([header for header in self._sound["RTSTRUCT"] if not self._link_structure_set(header)])
         self._link_doses()
-        self._link_damage([header for header in headers if header.damage], others)
+        damaged = [header for header in headers if header.damage] + self._drop_strays()
+        self.problems += blame_damage(damaged, others, self.scans, self._area)
         self._choose_series()
         self._note_other_scans()
 
@@ -76,22 +74,25 @@ class Linker:
         def identity(header: Header) -> Hashable:
             return header.patient_id, header.frames, header.series or (header.file.parent, header.series_number)
 
-        found = []
+        found, drawn_on = [], group_by(self._sound["RTSTRUCT"], lambda header: header.series)
         for headers in group_by(self._sound["CT"], identity).values():
             parts = group_by(headers, self._area)
             slices = {frozenset(header.sop_uid for header in part) for part in parts.values()}
             planes = {frozenset(i.position for header in part for i in header.images) for part in parts.values()}
             # A whole series in each of several patient folders is several cases; other copies count once.
             apart = 1 in (len(slices), len(planes)) and all(len(area) == self._depth for area in parts)
-            found += [CtSeries(part, keep=self.tree) for part in (parts.values() if apart else [headers])]
+            apart &= all(self._area(header) in parts for header in drawn_on[headers[0].series])
+            found += [CtSeries(_once(part), keep=self.tree) for part in (parts.values() if apart else [headers])]
         return found
 
     def _link_structure_set(self, header: Header) -> bool:
-        named = [scan for uid in (*header.series, *header.references) for scan in self._by_uid.get(uid, ())]
-        scans = self._nearest(header, named)
+        named = {scan: None for uid in (*header.series, *header.references) for scan in self._by_uid.get(uid, ())}
+        scans = self._nearest(header, [s for s in named if s.header.patient_id == header.patient_id] or list(named))
         if not scans and not any(self._other_scan(header)):
-            framed = [scan for frame in header.frames for scan in self._by_frame.get(frame, ())]
-            scans = self._nearest(header, [s for s in framed if s.header.patient_id == header.patient_id])
+            scans = [scan for frame in header.frames for scan in self._by_frame.get(frame, ())]
+            if not header.frames and not header.series:
+                scans = [scan for scan in self.scans if header.study and scan.header.study == header.study]
+            scans = self._nearest(header, [s for s in scans if header.patient_id in ("", s.header.patient_id)])
             if len(scans) > 1:
                 scans = [scan for scan in scans if _fits(header, _series_of(scan))] or scans
         for scan in scans:
@@ -137,26 +138,20 @@ class Linker:
             for scan in () if scans else beside:
                 scan.foreign_doses.append(dose)
 
-    def _link_damage(self, damaged: list[Header], others: list[Path]) -> None:
-        """Give each damaged file to every scan that it may be part of, so that none goes on without it unnoticed."""
-        in_folder = defaultdict(list)
-        for scan in self.scans:
-            for folder in {header.file.parent for header in files_of(scan)}:
-                in_folder[folder].append(scan)
-        in_area = group_by(self.scans, lambda scan: self._area(scan.header))
-        for file in (file for file in others if file.parent in in_folder):
-            for scan in in_folder[file.parent]:
-                if _named_like_slices(file, scan):
-                    _blame(Header(file, "CT", "it is named like the slices beside it, but is not DICOM"), scan)
-        for header in damaged:
-            named = [scan for uid in (*header.series, header.sop_uid) for scan in self._by_uid.get(uid, ())]
-            near = in_folder[header.file.parent]
-            if header.kind in ("RTSTRUCT", "RTDOSE"):
-                framed = [scan for frame in header.frames for scan in self._by_frame.get(frame, ())]
-                near = framed or near or (self.scans if len(self.scans) == 1 else in_area[self._area(header)])
-            scans = self._nearest(header, named) or [s for s in near if _may_belong(header, s)]
-            if not sum(_blame(header, scan) for scan in scans):
-                self.problems.append(str(damage(header.file, header.damage)))
+    def _drop_strays(self) -> list[Header]:
+        """Drop lone images and reformats that lie with a real CT. Return those that look like its slices gone wrong."""
+        suspects = []
+        for scans in group_by([s for s in self.scans if s.series], lambda scan: self._area(scan.header)).values():
+            stacks = [scan for scan in scans if len(_series_of(scan).images) > 1]
+            for scan in (scan for scan in scans if stacks and scan not in stacks):
+                lone = scan.header
+                if _series_of(scan).images and (twin := next((s for s in stacks if _almost(lone, s.header)), None)):
+                    cause = "its patient, series or frame of reference differs from the other slices'"
+                    suspects.append(replace(lone, damage=cause, series=twin.header.series))
+                    self.scans.remove(scan)
+                elif not scan.structure_sets:
+                    self._drop(scan, "it is not a stack of axial slices")
+        return suspects
 
     def _choose_series(self) -> None:
         """Of the reconstructions of one scan, keep those with a structure set, else the one with most slices."""
@@ -183,14 +178,12 @@ class Linker:
         self.problems.append(f"CT {describe(scan.header)} in {scan.header.file.parent} is left out: {reason}.")
 
     def _note_other_scans(self) -> None:
+        if not self.scans and (doses := self._sound["RTDOSE"]):
+            self.problems.append(f"{doses[0].file.parent} holds doses alone. Export their CT and structures too.")
         for kind, name in {**OTHER_SCANS, "LOCALIZER": "localiser"}.items():
             for folder in group_by(self._sound[kind], lambda header: header.file.parent):
                 if kind != "LOCALIZER" or not self.scans:
                     self.problems.append(f"{folder} holds {name} images, which are left out: only axial CT is read.")
-
-
-def files_of(scan: Scan) -> list[Header]:
-    return [*(scan.series.headers if scan.series else ()), *scan.structure_sets]
 
 
 def _series_of(scan: Scan) -> CtSeries:
@@ -203,6 +196,13 @@ def _precedence(scan: Scan) -> tuple[bool, int, str]:
     return bool(scan.structure_sets), len(scan.series.images) if scan.series else 0, scan.header.made
 
 
+def _almost(one: Header, other: Header) -> bool:
+    """Whether two CT files say that they are of one series, but for one field."""
+    fields = ("patient_id", "frames", "series", "series_number", "label", "made")
+    same_place = one.file.parent == other.file.parent and one.images[0].spacing == other.images[0].spacing
+    return same_place and sum(getattr(one, name) != getattr(other, name) for name in fields) == 1
+
+
 def _fits(structure_set: Header, series: CtSeries) -> bool:
     try:
         return lies_on_slices(read_structures(structure_set.file), series.grid)
@@ -210,31 +210,8 @@ def _fits(structure_set: Header, series: CtSeries) -> bool:
         return False
 
 
-def _named_like_slices(file: Path, scan: Scan) -> bool:
-    if not scan.series:
-        return False
-    return _pattern(file) in {_pattern(header.file) for header in scan.series.headers[:8]}
-
-
-def _may_belong(damaged: Header, scan: Scan) -> bool:
-    """Whether nothing that is left of a file's header, and may itself be cut short, speaks against it."""
-    if damaged.kind == "CT" and damaged.series and damaged.frames:
-        return not scan.header.series  # the series UID is whole, since a later element was read
-    return scan.header.patient_id.startswith(damaged.patient_id) or not damaged.patient_id.isprintable()
-
-
-def _blame(damaged: Header, scan: Scan) -> bool:
-    """Record a damaged file on the part of a scan that would lack it; False if there is no such part."""
-    if damaged.kind in ("CT", "") and (series := scan.series):
-        present = {header.sop_uid for header in series.headers}
-        complete = len(series.listed) == len(series.images) and damaged.sop_uid not in series.listed - present
-        if not complete and damaged.sop_uid not in present - {""}:
-            series.damaged += (damaged,)
-            return True
-    if damaged.kind == "RTSTRUCT" or (not damaged.kind and not scan.structure_sets):
-        scan.structure_sets.append(damaged)
-    elif damaged.kind == "RTDOSE":
-        scan.doses.append(damaged)
-    else:
-        return False
-    return True
+def _once(headers: list[Header]) -> list[Header]:
+    """Without copies of slices; of those, the ones in the fullest folder are kept."""
+    folders = sorted(group_by(headers, lambda header: header.file.parent).values(), key=len, reverse=True)
+    copies = group_by(chain(*folders), lambda h: (h.sop_uid, h.images[0].position, h.images[0].orientation))
+    return [header for key, group in copies.items() for header in (group[:1] if key[0] else group)]

@@ -55,13 +55,15 @@ def export_masks(
 
 
 def _worth_trying(cases: list[CaseSource]) -> list[CaseSource]:
-    """Without the spare parts of a patient who has a complete case; of a lone patient who has none, the CT."""
+    """Without the spare parts that come with a complete case; of a lone patient who has none, the CT."""
     whole = [case for case in cases if case.has_ct and case.has_structures]
     with_ct = [case for case in cases if case.has_ct]
     if not whole and len(with_ct) == 1:
         return with_ct
     served = {case.patient_key for case in whole}
-    kept = [case for case in cases if case in whole or case.patient_key not in served]
+    homes = {case.path for case in whole}
+    spare = [c for c in cases if c.patient_key in served or (c.path.is_file() and c.path.parent in homes)]
+    kept = [case for case in cases if case in whole or case not in spare]
     for case in (case for case in cases if case not in kept):
         log.warning("%s is left out: it has no %s.", case.path, "structure set" if case.has_ct else "CT")
     return kept

@@ -10,10 +10,11 @@ from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.cohort.tree import Place
 
 MAX_NAME_BYTES = 120
-# Folders that sort an export's files or patients, and so say nothing about whose they are.
-GENERIC = re.compile(
-    r"(ct|pct|dicom|dcm|images?|scans?|series|ser?|study|st|rt|rs|rtss|rtstructs?|struct(ure)?s?)([\W_]?\d*)"
-    r"|train(ing)?|test(ing)?|val(idation)?|exports?|data|patients|cases|[\d.]+\.\d+\.\d+\.\d+",
+# Folders that sort patients, or one patient's files, and so say nothing about whose they are.
+GROUP = re.compile(r"train(ing)?|test(ing)?|val(idation)?|exports?|data|dicom|patients|cases", re.IGNORECASE)
+PART = re.compile(
+    r"(p?ct|dicom|dcm|images?|img|scans?|series|se|study|st|rt|rs|rtss|rtstructs?|structures?)([\W_]?\d*)"
+    r"|\D{0,3}\d+(\.\d+){4,}",
     re.IGNORECASE,
 )
 
@@ -71,11 +72,12 @@ def name_cases(found: list[Found]) -> list[CaseSource]:
 def patient_folder(place: Place, first: int, patient_id: str = "") -> int:
     """Which of ``place[first:]``, all of which hold this patient alone, is the patient's folder.
 
-    It is one that is named after the patient's ID, else the highest with a telling name. The folder that the user
-    gave comes last, since it may be a cohort of one.
+    Among several patients it is the highest. If the folder that the user gave holds no other patient, it may be the
+    patient's own or a cohort of one: it is taken if it bears the patient's ID, or no folder below has a telling name.
     """
-    levels = [*range(max(first, 1), len(place)), *range(first, 1)]
-    identifier = re.compile(rf"(?<![^\W_]){re.escape(patient_id)}(?![^\W_])", re.IGNORECASE)
-    named = [level for level in levels if patient_id and identifier.search(place[level])]
-    telling = [level for level in levels if not GENERIC.fullmatch(place[level])]
-    return (named or telling or levels)[0]
+    telling = [level for level in range(max(first, 1), len(place)) if not GROUP.fullmatch(place[level])]
+    if first:
+        return next(iter(telling), first)
+    if patient_id and re.search(rf"(?<![^\W_]){re.escape(patient_id)}(?![^\W_])", place[0], re.IGNORECASE):
+        return 0
+    return next((level for level in telling if not PART.fullmatch(place[level])), 0)

@@ -3,8 +3,8 @@
 import os
 import shutil
 import tempfile
+import weakref
 import zipfile
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
@@ -13,6 +13,7 @@ from nnunet_pelvic.errors import InputError
 MAX_ZIP_BYTES = 200 * 2**30
 MAX_ZIP_FILES = 1_000_000
 MAX_ZIP_NESTING = 3
+MAX_ZIP_DEPTH = 64
 MAX_ZIP_RATIO = 200  # beyond RATIO_FROM_BYTES; CT shrinks 2 to 20 times
 RATIO_FROM_BYTES = 2**31
 
@@ -33,7 +34,6 @@ class Tree:
     places: dict[Path, Place] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     _seen: set[Path] = field(default_factory=set)
-    _scratch: list[tempfile.TemporaryDirectory] = field(default_factory=list)
     _bytes: int = 0
     _files: int = 0
 
@@ -65,21 +65,21 @@ class Tree:
     def add_zip(self, file: Path, place: Place, *, nesting: int = 0) -> None:
         if nesting >= MAX_ZIP_NESTING:
             raise InputError(f"{file} is past the limit of {MAX_ZIP_NESTING} zips inside each other. Unpack it first.")
-        scratch = tempfile.TemporaryDirectory(prefix="nnunet-pelvic-")
-        folder = Path(scratch.name) / file.name
+        scratch = Path(tempfile.mkdtemp(prefix="nnunet-pelvic-"))
+        remove = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        folder = scratch / file.name
         try:
             with zipfile.ZipFile(file) as archive:
-                self._admit(file, archive.infolist(), Path(scratch.name))
+                self._admit(file, archive.infolist(), scratch)
                 folder.mkdir()
                 _unpack(archive, folder)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
-            scratch.cleanup()
+        except InputError:
+            remove()
+            raise
+        except Exception as error:  # each compression method has errors of its own
+            remove()
             cause = "it needs a password" if "password" in str(error) else error
             raise InputError(f"{file} cannot be unpacked ({cause}). Copy it again, or unpack it first.") from error
-        except InputError:
-            scratch.cleanup()
-            raise
-        self._scratch.append(scratch)
         self.add_folder(folder, place, nesting=nesting + 1)
 
     def _admit(self, file: Path, members: list[zipfile.ZipInfo], scratch: Path) -> None:
@@ -91,6 +91,8 @@ class Tree:
             cause = f"is past the limit of growing {MAX_ZIP_RATIO} times when unpacked, which no scan does"
         elif size > 0.9 * shutil.disk_usage(scratch).free:
             cause = f"needs {size / 2**30:.1f} GiB, more than is free in {scratch.parent}"
+        elif any(len(PureWindowsPath(member.filename).parts) > MAX_ZIP_DEPTH for member in members):
+            cause = f"is past the limit of {MAX_ZIP_DEPTH} folders inside each other"
         elif escaping := [m.filename for m in members if _escapes(m.filename)]:
             cause = f"has an entry that points outside its folder ({escaping[0]!r})"
         else:

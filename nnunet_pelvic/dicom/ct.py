@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from pydicom import Dataset, dcmread
 
 from nnunet_pelvic.dicom.elements import damage, reading
-from nnunet_pelvic.dicom.images import Image, stored_frames, to_hu
+from nnunet_pelvic.dicom.images import MAX_SLICES, Image, stored_frames, to_hu
 from nnunet_pelvic.dicom.index import Header, read_header
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import DIRECTION_TOLERANCE, POSITION_TOLERANCE_MM, Grid, triple
 from nnunet_pelvic.geometry.volume import Volume
 
-MAX_SLICES = 5000
 MAX_VOXELS = 2**31
 MAX_SHIFT = 0.25  # in pixels: how far a slice may lie beside the stack
 WIDE_GAP = 1.5  # times the narrowest gap

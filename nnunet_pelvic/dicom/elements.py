@@ -1,15 +1,17 @@
 """Opening DICOM files, and reading their values without building a Python object for each number."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
-from pydicom.datadict import keyword_dict
 from pydicom.dataelem import RawDataElement
+from pydicom.tag import BaseTag, Tag
 
 from nnunet_pelvic.errors import InputError
 
@@ -47,9 +49,14 @@ def reading(file: Path) -> Iterator[None]:
         raise damage(file, cause_of(error)) from error
 
 
+@cache
+def _tag(keyword: str) -> BaseTag:
+    return Tag(keyword)
+
+
 def raw(dataset: Dataset, keyword: str) -> bytes:
     """The stored bytes of an element that has not been accessed as an attribute; empty if it is absent."""
-    element = dataset.get_item(keyword_dict[keyword])
+    element = dataset.get_item(_tag(keyword))
     if element is None or not element.value:
         return b""
     return element.value if isinstance(element.value, bytes) else str(element.value).encode()
@@ -57,7 +64,7 @@ def raw(dataset: Dataset, keyword: str) -> bytes:
 
 def code(dataset: Dataset, keyword: str) -> str:
     """A UID, code string, date or time; several values stay joined by backslashes."""
-    return raw(dataset, keyword).decode("latin-1").strip("\0 ")
+    return sys.intern(raw(dataset, keyword).decode("latin-1").strip("\0 "))  # every slice repeats most of them
 
 
 def numbers(dataset: Dataset, keyword: str) -> NDArray[np.float64]:
@@ -73,14 +80,17 @@ def numbers(dataset: Dataset, keyword: str) -> NDArray[np.float64]:
 
 
 def number(dataset: Dataset, keyword: str) -> float | None:
-    return next(iter(numbers(dataset, keyword).tolist()), None)
+    text = raw(dataset, keyword).strip(b"\0 ")
+    if not text:
+        return None
+    return float(text) if text.isdigit() else next(iter(numbers(dataset, keyword).tolist()), None)
 
 
 def items(dataset: Dataset, *keywords: str) -> list[Dataset]:
     """Every item at the end of a path of nested sequences, any of which may be absent."""
     found = [dataset]
     for keyword in keywords:
-        found = [item for parent in found for item in parent.get(keyword) or ()]
+        found = [item for parent in found if _tag(keyword) in parent for item in parent[keyword].value or ()]
     return found
 
 

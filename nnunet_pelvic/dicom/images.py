@@ -14,6 +14,7 @@ from nnunet_pelvic.dicom.elements import UNDEFINED_LENGTH, code, items, number, 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.volume import AIR_HU
 
+MAX_SLICES = 5000
 LOWEST_HU = -1024
 PIXEL_DATA = 0x7FE00010
 NATIVE = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
@@ -69,6 +70,8 @@ def images_of(file: Path, dataset: Dataset, file_size: int) -> tuple[Image, ...]
     """The slices of a CT file that was parsed with its pixels deferred. Raises ValueError if it is incomplete."""
     storage, meta = _storage(dataset, file_size), getattr(dataset, "file_meta", Dataset())
     sop_uid = code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
+    if storage.frames > MAX_SLICES:
+        raise ValueError(f"its {storage.frames:,} frames are past the limit of {MAX_SLICES:,} slices")
     frames = items(dataset, "PerFrameFunctionalGroupsSequence")
     if max(len(frames), 1) != storage.frames:
         raise ValueError(f"it has {storage.frames} frames, but positions for {len(frames)}")

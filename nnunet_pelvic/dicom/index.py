@@ -74,8 +74,6 @@ def read_header(file: Path) -> Header | None:
                 if "DoseUnits" in dataset:  # a dose may hold isodose contours, and names its plan after them
                     dataset = _parse(stream, PIXEL_DATA.__eq__)
                 _describe(header, dataset)
-                if header.kind == "RTDOSE" and not header.references:  # dose points may come before the plan's UID
-                    _describe(header, _parse(stream, keyword_dict["PixelData"]))
             except Exception as error:
                 header.damage = cause_of(error)
                 _salvage(header, stream)

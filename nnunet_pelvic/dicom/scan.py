@@ -6,16 +6,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-from pydicom import dcmread
 
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.dicom.ct import WIDE_GAP, CtSeries
-from nnunet_pelvic.dicom.elements import code, damage, reading
+from nnunet_pelvic.dicom.elements import damage
 from nnunet_pelvic.dicom.index import Header
-from nnunet_pelvic.dicom.structure_set import read_structures
+from nnunet_pelvic.dicom.structure_set import approval_status, read_structures
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.contours import Contours, locate
 from nnunet_pelvic.geometry.grid import Grid
@@ -93,6 +91,11 @@ class Scan:
         return self.series.headers[0] if self.series else self.structure_sets[0]
 
     @property
+    def files(self) -> list[Header]:
+        """Its slices and structure sets."""
+        return [*(self.series.headers if self.series else ()), *self.structure_sets]
+
+    @property
     def frame_of_reference(self) -> str | None:
         return self.header.frames[0] if len(self.header.frames) == 1 else None
 
@@ -125,8 +128,7 @@ class Scan:
         return best
 
     def _precedence(self, header: Header) -> dict[str, object]:
-        with reading(header.file):
-            approval = code(dcmread(header.file, force=True, specific_tags=["ApprovalStatus"]), "ApprovalStatus")
+        approval = approval_status(header.file)
         return {
             "not rejected": approval != "REJECTED",
             "approved": approval == "APPROVED",
@@ -140,7 +142,9 @@ class Scan:
         """The structures of `structure_set`, checked against the CT; none if the export has no structure set."""
         if (header := self.structure_set) is None:
             if self.foreign:
-                raise self._another_scan(self.foreign[0], "its frame of reference and series are not this CT's")
+                framed = self.frame_of_reference in self.foreign[0].frames
+                differs = "patient or series" if framed else "frame of reference and series"
+                raise self._another_scan(self.foreign[0], f"it names another {differs}")
             return ()
         structures = read_structures(header.file, frame_of_reference=self.frame_of_reference)
         if self.series:
@@ -177,18 +181,27 @@ class Scan:
                     )
         if beyond and not inside:
             raise self._another_scan(header, "none of its contours lies within this CT")
-        same_frame = not series.frame_of_reference or not header.frames or series.frame_of_reference in header.frames
-        if inside and not (refers_to(header, series) and same_frame):
-            differs = "series" if same_frame else "frame of reference"
-            if not lies_on_slices(structures, grid):
-                raise self._another_scan(header, f"it names another {differs}, and was not drawn on these slices")
-            log.warning("%s does not name the CT's %s. It is used, as all else fits.", header.file, differs)
+        if inside:
+            self._check_identity(header, series, fits=lies_on_slices(structures, grid), between=bool(between))
         if beyond:
             log.warning("%s: cut off at the end of the CT: %s.", header.file, name_some(beyond))
         if between:
             log.warning(
                 "%s: drawn between slices, which take the nearest contour: %s.", header.file, name_some(between)
             )
+
+    def _check_identity(self, header: Header, series: CtSeries, *, fits: bool, between: bool) -> None:
+        """Where the UIDs leave doubt, the contours have to lie on the slices."""
+        same_frame = not series.frame_of_reference or not header.frames or series.frame_of_reference in header.frames
+        if not (refers_to(header, series) and same_frame):
+            differs = "series" if same_frame else "frame of reference"
+            if not fits:
+                raise self._another_scan(header, f"it names another {differs}, and was not drawn on these slices")
+            log.warning("%s does not name the CT's %s. It is used, as all else fits.", header.file, differs)
+        elif not fits and not between:
+            if header.references and header.references.isdisjoint(series.sop_uids):
+                raise self._another_scan(header, "it was drawn on other slices, which lie further apart")
+            log.warning("%s: no two neighbouring slices have contours; those between stay empty.", header.file)
 
     def dose(self) -> Volume | None:
         """The dose of the user's plan, else of the only plan, else of the only approved one."""
@@ -219,11 +232,12 @@ class Scan:
             raise damage(header.file, header.damage)
         if len(groups) > 1:
             groups = [self._only_approved(groups)]
-        files: list[Path] = [header.file for group in groups for header in _without_copies(group)]
-        if not files:
-            return None
-        with reading(files[0]):
-            return read_dose(files, frame_of_reference=self.frame_of_reference)
+        files = _without_copies([header for group in groups for header in group])
+        if twins := [h.file for h in files if h.sop_uid and sum(h.sop_uid == other.sop_uid for other in files) > 1]:
+            raise InputError(
+                f"{name_some(twins)} differ but share a UID. Choose one with --plan, or remove the others."
+            )
+        return read_dose([h.file for h in files], frame_of_reference=self.frame_of_reference) if files else None
 
     def _only_approved(self, groups: list[list[Header]]) -> list[Header]:
         approved = [group for group in groups if any(header.approved for header in group)]

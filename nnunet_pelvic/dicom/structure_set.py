@@ -58,6 +58,12 @@ def read_structures(file: Path | str, *, frame_of_reference: str | None = None) 
         return tuple(structures)
 
 
+def approval_status(file: Path) -> str:
+    """APPROVED, UNAPPROVED, REJECTED, or empty. It stands at the file's very end."""
+    with reading(file):
+        return code(_open(file), "ApprovalStatus")
+
+
 def _open(file: Path) -> Dataset:
     if file.is_dir():
         raise InputError(f"{file} is a folder. Give the RTSTRUCT file itself.")
