@@ -1,5 +1,6 @@
 """Names and text that a planning system accepts."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -7,7 +8,9 @@ from itertools import count
 from pydicom.charset import custom_encoders, default_encoding, python_encoding
 
 MAX_NAME = 16  # Eclipse's limit for a structure's ID, and DICOM's for a structure set's label
-KEPT_ENDING = 6  # the end of a name is what tells left from right, and one variant from another
+KEPT_ENDING = 6  # of words that were run together, since the last one often names a side
+SPACING = re.compile(r"[ _()\[\]]+")
+PIECES = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|.")  # words, also in CamelCase, and all else singly
 
 
 def printable(text: str) -> str:
@@ -17,7 +20,19 @@ def printable(text: str) -> str:
 
 
 def shortened(name: str, limit: int = MAX_NAME) -> str:
-    """With ``..`` in place of its middle if it is too long. (TG-263 has given ``~`` another meaning.)"""
+    """If it is too long, with its longest words cut short, so that sides, numbers and variants can still be told."""
+    if len(name) <= limit:
+        return name
+    parts = []
+    for part in PIECES.findall(SPACING.sub("_", name).strip("_") or name):
+        parts += [part[:-KEPT_ENDING], part[-KEPT_ENDING:]] if len(part) > 2 * KEPT_ENDING else [part]
+    words = [index for index, part in enumerate(parts) if part.isalpha()]
+    for _ in range(sum(map(len, parts)) - limit if words else 0):
+        longest = max(words, key=lambda index: len(parts[index]))
+        if len(parts[longest]) == 1:
+            break
+        parts[longest] = parts[longest][:-1]
+    name = "".join(parts)
     return name if len(name) <= limit else f"{name[: limit - KEPT_ENDING - 2]}..{name[-KEPT_ENDING:]}"
 
 

@@ -21,7 +21,7 @@ from nnunet_pelvic import __version__
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, reading
 from nnunet_pelvic.dicom.index import read_header
-from nnunet_pelvic.dicom.roi_names import can_hold, printable, shortened
+from nnunet_pelvic.dicom.roi_names import MAX_NAME, can_hold, printable
 from nnunet_pelvic.dicom.structure_set import read_structures
 from nnunet_pelvic.errors import InputError
 
@@ -208,8 +208,8 @@ def _renew(dataset: Dataset, label: str) -> None:
             SOPInstanceUID=generate_uid(None),
             SeriesInstanceUID=generate_uid(None),
             Modality="RTSTRUCT",
-            SeriesDescription=shortened(label, 64),
-            StructureSetLabel=shortened(label),
+            SeriesDescription=label[:64].strip(),
+            StructureSetLabel=label[:MAX_NAME].strip(),
             ApprovalStatus="UNAPPROVED",
             **{f"{event}Date": f"{now:%Y%m%d}" for event in ("InstanceCreation", "Series", "StructureSet")},
             **{f"{event}Time": f"{now:%H%M%S}" for event in ("InstanceCreation", "Series", "StructureSet")},

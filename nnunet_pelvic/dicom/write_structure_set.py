@@ -14,7 +14,7 @@ from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.dicom.contour_sequence import encode_contours
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, number, reading
-from nnunet_pelvic.dicom.roi_names import printable, roi_names, shortened
+from nnunet_pelvic.dicom.roi_names import printable, roi_names
 from nnunet_pelvic.dicom.structure_set_header import (
     PRODUCT,
     copied_header,
@@ -51,7 +51,7 @@ def write_structure_set(
         series: The CT that the structures lie on.
         structures: Masks are outlined exactly, and contours on the CT's slices keep their points. An empty structure
             becomes an ROI without contours.
-        label: The structure set's label; it is shortened to 16 characters.
+        label: The structure set's label; it is cut to 16 characters.
         keyholes: Whether to join holes to their outer contour instead of nesting them.
         add_to: A structure set of the same CT. The file is then a copy of it, with `structures` after its own.
         overwrite: Whether `path` may be replaced. The CT's files and `add_to` never are.
@@ -96,7 +96,7 @@ def _add_rois(dataset: Dataset, series: CtSeries, structures: Sequence[Structure
         )
         if name != structure.name:
             log.warning("%r is written as %r: names must be unique, with at most 16 characters.", structure.name, name)
-            roi.ROIDescription = shortened(printable(structure.name), 256)
+            roi.ROIDescription = printable(structure.name)[:256]
         rois.append(roi)
 
         drawn = item(ROIDisplayColor=[int(c) for c in structure.color or _color(index)], ReferencedROINumber=index)

@@ -63,7 +63,7 @@ def body_mask(ct: Volume) -> Mask:
     for k, seed in enumerate(seeds):
         near = np.zeros(tissue.shape[1:], dtype=bool)
         near[:: steps[0], :: steps[1]] = seed
-        core = _grow(near[box[1:]], 2 * steps) & cavities[k]
+        core = _grow(near[box[1:]], steps + 1) & cavities[k]
         flesh = _with_thin_anatomy(core, body[k], ct.array[box][k], ct)
         body[k] = _filled(flesh, _in_pixels(OPENING_RADIUS_MM, ct))
         cavities[k] = body[k] & ~flesh
@@ -105,7 +105,8 @@ def _couch(tissue: NDArray[np.bool_], solid: NDArray[np.bool_], ct: Volume) -> P
     every = slice(None, None, max(1, len(tissue) // 20))
     tissue_share, solid_share = (part[every].sum(axis=0, dtype=np.uint8) / len(part[every]) for part in (tissue, solid))
     always, reach = tissue_share >= 0.9, _in_pixels(OPENING_RADIUS_MM, ct)
-    sheets = always & (solid_share <= 0.7)
+    pieces = cc3d.connected_components(always & (solid_share <= 0.7), connectivity=8)
+    sheets = (pieces > 0) & (np.bincount(pieces.ravel()) >= _in_pixels(APPENDAGE_MAX_MM, ct).max())[pieces]
     # A flat top that shows on either side of the patient goes on beneath, unless that would cut into the patient.
     rows = sheets.sum(axis=1, keepdims=True) * ct.grid.spacing[2] >= COUCH_TOP_MIN_MM
     columns = sheets.sum(axis=0, keepdims=True) * ct.grid.spacing[1] >= COUCH_TOP_MIN_MM
@@ -173,7 +174,8 @@ def _filled(plane: Plane, radii: NDArray[np.intp]) -> Plane:
     box = bounding_box(plane[None])[1:]
     filled = plane.copy()
     if (part := filled[box]).size:
-        part |= _grow(_holes(_grow(part, radii)), radii + 1)
+        if (cavities := _holes(_grow(part, radii))).any():
+            part |= _grow(cavities, radii + 1)
         part |= _holes(part)
     return filled
 

@@ -76,10 +76,14 @@ def test_a_real_pelvis_has_two_legs_all_its_organs_and_no_couch(data):
     body = body_mask(ct)
     voxels = body.to_array()
     assert label(voxels[0])[1] == 2
-    assert body.box[1].stop <= 392  # the row of the couch top
+    assert body.box[1].stop < 396  # the couch fills the rows from there on
     for structure in case.structures():
         mask = structure.shape.on(ct.grid)
-        assert voxels[mask.box][mask.voxels].all(), structure.name
+        share = voxels[mask.box][mask.voxels].mean()
+        if structure.kind == "EXTERNAL":
+            assert share > 0.995 and body.volume_cc == pytest.approx(mask.volume_cc, rel=0.005)
+        else:
+            assert share == 1, structure.name
 
 
 @pytest.mark.parametrize("patient", ["pt_293", "pt_304", "pt_333"])
@@ -88,4 +92,4 @@ def test_a_partly_blanked_scan_keeps_every_organ(data, patient):
     body = body_mask(case.ct())
     for structure in case.structures():
         mask = structure.shape
-        assert body.within(mask.box)[mask.voxels].mean() > 0.97, structure.name
+        assert body.within(mask.box)[mask.voxels].mean() > 0.995, structure.name

@@ -32,17 +32,13 @@ def make_ct(tmp_path_factory):
         pixels = np.full(shape, -1000, np.int16)
         pixels[:, 2:-2, 2:-2] = np.random.default_rng(seed).integers(-150, 400, shape)[:, 2:-2, 2:-2]
         shared = {
-            **{key: generate_uid() for key in ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")},
-            **{"SOPClassUID": CTImageStorage, "Modality": "CT", "PatientName": "Doe^Jo", "PatientID": "P1"},
-            **{"ImageOrientationPatient": list(orientation), "PixelSpacing": list(spacing), "Rows": shape[1]},
-            **{"Columns": shape[2], "BitsAllocated": 16, "BitsStored": 16, "HighBit": 15, "PixelRepresentation": 1},
-            **{
-                "SamplesPerPixel": 1,
-                "PhotometricInterpretation": "MONOCHROME2",
-                "RescaleSlope": 1,
-                "RescaleIntercept": 0,
-            },
-        }
+            "StudyInstanceUID": generate_uid(), "SeriesInstanceUID": generate_uid(),
+            "FrameOfReferenceUID": generate_uid(), "SOPClassUID": CTImageStorage, "Modality": "CT",
+            "PatientName": "Doe^Jo", "PatientID": "P1", "ImageOrientationPatient": list(orientation),
+            "PixelSpacing": list(spacing), "Rows": shape[1], "Columns": shape[2], "BitsAllocated": 16, "BitsStored": 16,
+            "HighBit": 15, "PixelRepresentation": 1, "SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2",
+            "RescaleSlope": 1, "RescaleIntercept": 0,
+        }  # fmt: skip
         for k, plane in enumerate(planes or [3 * k for k in range(shape[0])]):
             own = {"SOPInstanceUID": generate_uid(), "InstanceNumber": k + 1, "PixelData": pixels[k].tobytes()}
             own["ImagePositionPatient"] = [f"{value:.6f}" for value in origin + plane * normal]

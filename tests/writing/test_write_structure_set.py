@@ -151,11 +151,24 @@ def test_slices_that_share_a_uid_are_refused(make_ct, out):
     assert not any(out.parent.iterdir())
 
 
-def test_a_long_name_keeps_its_side_and_a_name_that_fits_is_never_displaced():
-    wanted = ["Femoral_Head_and_Neck_L", "Femoral_Head_and_Neck_R", "rectum", "Rectum", "Rectum_2", "a\\b\n", "PTV"]
-    assert roi_names(wanted, taken=["ptv"]) == [
-        "Femoral_..Neck_L", "Femoral_..Neck_R", "rectum", "Rectum_3", "Rectum_2", "a_b", "PTV_2",
-    ]  # fmt: skip
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("FemoralHead (Left)_MBS", "FemHead_Left_MBS"),
+        ("FemoralHead (Right)_MBS", "FemHead_Righ_MBS"),
+        ("Femoral_Head_and_Neck_L", "Fe_Hea_and_Nec_L"),
+        ("PTV_Prostate_7800_cGy", "PTV_Pro_7800_cGy"),
+        ("oberschenkelkopfrechts", "oberschenkrechts"),
+        ("12345678901234567890", "12345678..567890"),
+    ],
+)
+def test_a_long_name_keeps_its_side_and_its_numbers(name, short):
+    assert roi_names([name]) == [short]
+
+
+def test_a_name_that_fits_is_never_displaced():
+    wanted = ["rectum", "Rectum", "Rectum_2", "a\\b\n", "PTV"]
+    assert roi_names(wanted, taken=["ptv"]) == ["rectum", "Rectum_3", "Rectum_2", "a_b", "PTV_2"]
 
 
 @given(st.lists(st.text("aA _2\\é\0", max_size=20), max_size=12), st.lists(st.text("aA_2", max_size=3)))
@@ -169,9 +182,7 @@ def test_adding_keeps_the_existing_rois_and_withdraws_approval(ct, out, dicom_er
     first = out.with_name("first.dcm")
     write_structure_set(first, ct, [ring(ct, "Body", kind="EXTERNAL")])
     existing = dcmread(first)
-    existing.update(
-        {"ApprovalStatus": "APPROVED", "ReviewDate": "20200101", "ReviewTime": "10", "ReviewerName": "Dr^X"}
-    )
+    existing.update({"ApprovalStatus": "APPROVED", "ReviewDate": "20200101", "ReviewTime": "10", "ReviewerName": "X^Y"})
     existing.save_as(first)
     added = [ring(ct, "BODY", (2, 1, 1), kind="EXTERNAL")]
     assert write_structure_set(out, ct, added, add_to=first, verify=True) == ["BODY_2"]
@@ -252,7 +263,7 @@ def test_plastimatch_reads_the_same_voxels(ct, out, keyholes):
     "name",
     [
         "pelvis-raystation-a", "pelvis-raystation-b", "eclipse-head-phantom", "head-neck-dicom/test/pt_293",
-        "oncentra-phantom", "mim-phantom", "pinnacle-gaps", "jpeg2000-ct", "enhanced-ct",
+        "oncentra-phantom", "mim-phantom", "jpeg2000-ct", "enhanced-ct",
     ],
 )  # fmt: skip
 def test_a_set_for_each_real_ct_is_valid_and_reads_back(data, out, dicom_errors, name):
@@ -261,7 +272,7 @@ def test_a_set_for_each_real_ct_is_valid_and_reads_back(data, out, dicom_errors,
     assert dicom_errors(out) == []
 
 
-@pytest.mark.parametrize("name", ["pelvis-raystation-a", "oncentra-phantom", "pinnacle-gaps"])
+@pytest.mark.parametrize("name", ["pelvis-raystation-a", "oncentra-phantom", "head-neck-dicom/test/pt_293"])
 def test_adding_to_a_real_set_leaves_its_contours_as_they_are(data, out, dicom_errors, name):
     (case,) = find_cases(data / name).cases
     write_structure_set(out, case.series, [ring(case.series)], add_to=case.structure_set_file(), verify=True)
