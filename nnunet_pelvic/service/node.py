@@ -3,9 +3,10 @@
 import logging
 import re
 import tempfile
+import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -28,8 +29,8 @@ from nnunet_pelvic.service.watch import Watcher
 
 log = logging.getLogger(__name__)
 
-Contourer = Callable[[Path, Path, Path], object]
-"""Called with a folder of CT, a model and an output folder; writes ``<output>/<case>/rtstruct.dcm``."""
+Contourer = Callable[[Path, Path, Path], Sequence[str] | None]
+"""Takes a folder of CT, a model and an output folder; writes ``<output>/<case>/rtstruct.dcm``; returns any flags."""
 
 DOUBLINGS = 5  # of `retry_seconds`
 REPLACEMENT = "Replaces any earlier structure set of this CT: slices came or changed after that one was made."
@@ -45,7 +46,12 @@ def model_contourer(models: set[Path]) -> Contourer:
     from nnunet_pelvic.inference.loading import load_model
 
     loaded = {path: load_model(path) for path in sorted(models)}
-    return lambda images, model, output: contour(images, loaded[model], output)
+
+    def contourer(images: Path, model: Path, output: Path) -> list[str]:
+        results = contour(images, loaded[model], output)
+        return [flag for result in results if result.quality for flag in result.quality.messages]
+
+    return contourer
 
 
 def serve(config: NodeConfig, contourer: Contourer | None = None) -> None:
@@ -198,19 +204,22 @@ class _Node:
             self._move(job, "skipped", "A rule says so.")
             return
         with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.config.state) as scratch:
-            self.contourer(self.queue.images(job.id), model, Path(scratch))
+            flags = self.contourer(self.queue.images(job.id), model, Path(scratch)) or ()
             results = list(Path(scratch).glob("*/rtstruct.dcm"))
             if len(results) != 1:
                 raise InputError(f"It gave {len(results)} structure sets, not one. Send each scan as its own series.")
             structure_set = dcmread(results[0])
+            for report in results[0].parent.glob("quality.*"):
+                write_durably(self.queue.result(job).with_name(report.name), report.read_bytes())
         study = structure_set.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
         if (used := len(study.RTReferencedSeriesSequence[0].ContourImageSequence)) < len(stack):
             raise InputError(f"Only {used} of its {len(stack)} slices could be used. Send it again from its source.")
-        if job.replaces:
-            description = f"{REPLACEMENT} {structure_set.get('StructureSetDescription') or ''}"
-            structure_set.StructureSetDescription = description[:1024].strip()
+        if notes := " ".join([REPLACEMENT] * job.replaces + list(flags)):  # the planner never sees this node's log
+            description = textwrap.shorten(f"{notes} {structure_set.get('StructureSetDescription') or ''}", 1024)
+            structure_set.StructureSetDescription = description.encode("ascii", "replace").decode()
         structure_set.save_as(content := BytesIO())
         write_durably(self.queue.result(job), content.getvalue())
+        self.queue.update(job, notes=_anonymous(notes, header))
         self._move(job, "sending")  # which does nothing if a slice has come meanwhile
 
     def send(self) -> None:
@@ -231,7 +240,7 @@ class _Node:
                 else:
                     self._failed(job, reason)
             else:
-                self._move(job, "sent", REPLACEMENT if job.replaces else "")
+                self._move(job, "sent", job.notes)
 
 
 def _anonymous(message: str, header: Dataset) -> str:

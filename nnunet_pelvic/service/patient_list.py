@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import takewhile
 from pathlib import Path
 
 from nnunet_pelvic.errors import InputError
@@ -21,7 +22,9 @@ def read_patient_ids(path: Path) -> list[str]:
     lines = read_text(path).split("\n")
     if len(lines) > MAX_PATIENTS:
         raise InputError(f"{path} has more than {MAX_PATIENTS} lines. Split it.")
-    cells = {_letters(cell) for line in lines[:200] for cell in re.split(r"[,;\t|]", line)}
+    # Only titles stand above a heading. After the first bare ID, a line such as "id" is one more ID.
+    top = takewhile(lambda line: not re.fullmatch(r"[^\s,;|#]*\d[^\s,;|]*", line.strip(" \t,;")), lines[:200])
+    cells = {_letters(cell) for line in top for cell in re.split(r"[,;\t|]", line)}
     if heading := next((name for name in HEADINGS + VAGUE_HEADINGS if _letters(name) in cells), None):
         entries = [(row.where, row[heading]) for row in read_table(path, [heading])]
     else:

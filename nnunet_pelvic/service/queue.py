@@ -22,7 +22,7 @@ BEGIN;
 CREATE TABLE series (
     id TEXT PRIMARY KEY, sender TEXT, received REAL, state TEXT DEFAULT 'receiving', reason TEXT DEFAULT '',
     revision INTEGER DEFAULT 0, arrivals INTEGER DEFAULT 0, attempts INTEGER DEFAULT 0, due REAL DEFAULT 0,
-    accepted INTEGER DEFAULT 0, offered INTEGER DEFAULT 0, purged INTEGER DEFAULT 0
+    accepted INTEGER DEFAULT 0, offered INTEGER DEFAULT 0, purged INTEGER DEFAULT 0, notes TEXT DEFAULT ''
 );
 CREATE INDEX series_by_state ON series (state);
 CREATE TABLE slices (
@@ -53,6 +53,7 @@ class Job:
         accepted: The revision that a person declared whole.
         offered: The first revision whose result may have reached the destination, or 0.
         purged: Whether its images have been deleted.
+        notes: What the reader of its structure set should know, such as quality flags.
     """
 
     id: str
@@ -68,6 +69,7 @@ class Job:
     accepted: int
     offered: int
     purged: bool
+    notes: str
 
     @property
     def replaces(self) -> bool:
