@@ -10,7 +10,7 @@ from nnunet_pelvic.case import Structure
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.naming import Naming, by_meaning, choose, meaning
 from nnunet_pelvic.evaluation.pairing import Pair
-from nnunet_pelvic.evaluation.results import BAD_PREDICTION, DOUBT, Note
+from nnunet_pelvic.evaluation.results import BAD_PREDICTION, DOUBT, NOT_IN_REFERENCE, Note
 from nnunet_pelvic.evaluation.scoring_grid import grid_without_scan, require_same_place
 from nnunet_pelvic.evaluation.sources import scan_grid
 from nnunet_pelvic.geometry.contours import Contours
@@ -122,6 +122,8 @@ class Aligner:
             try:
                 aligned.predicted[model], doubts = self.rois(structures, grid, keys, used)
                 notes += [Note(DOUBT, doubt, case, model) for doubt in doubts]
+                spare = (s.name for s in structures if not s.shape.empty and self.key(s.name) not in keys)
+                notes += [Note(NOT_IN_REFERENCE, name, case, model) for name in spare]
             except InputError as error:
                 aligned.predicted[model] = {}
                 notes.append(Note(BAD_PREDICTION, str(error), case, model))

@@ -54,7 +54,7 @@ def summary_rows(evaluation: Evaluation) -> Rows:
     for group in evaluation.groups:
         for metric in HEADINGS:
             place = {"structure": group.structure, **_model(evaluation, group.model), "metric": metric}
-            yield {**place, **asdict(group[metric]), "missed": group.missed}
+            yield {**place, **asdict(group.summary(metric)), "missed": group.missed}
 
 
 def paired_rows(tests: "Sequence[PairedTest]") -> Rows:

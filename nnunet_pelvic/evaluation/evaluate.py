@@ -3,19 +3,20 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.evaluation import csv_files
 from nnunet_pelvic.evaluation.alignment import Aligner
-from nnunet_pelvic.evaluation.naming import Naming
+from nnunet_pelvic.evaluation.naming import Naming, case_labels, model_labels
 from nnunet_pelvic.evaluation.pairing import Pair, pair_cases
 from nnunet_pelvic.evaluation.ratings import read_ratings
 from nnunet_pelvic.evaluation.results import (
     BAD_PREDICTION,
     BAD_REFERENCE,
     NOT_COMPARED,
+    NOT_IN_REFERENCE,
     SKIPPED,
     Evaluation,
     Note,
@@ -31,7 +32,7 @@ from nnunet_pelvic.tables import write_table
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = ("metrics.csv", "notes.csv", "dvh.csv", "summary.csv", "tests.csv", "report.html")
+OUTPUTS = ("metrics.csv", "notes.csv", "dvh.csv", "summary.csv", "tests.csv", "observers.csv", "report.html")
 MAX_TOLERANCE_MM = 100
 
 
@@ -134,7 +135,7 @@ def evaluate(
         scores=[replace(score, structure=named[score.structure]) for score in scores],
         structures=list(dict.fromkeys(named[key] for key in order if key in scored)),
         case_labels=case_labels(cases),
-        model_labels=_model_labels(list(pairing.suffixes), chosen=bool(names or (suffixes and len(paths) == 1))),
+        model_labels=model_labels(list(pairing.suffixes), chosen=bool(names or (suffixes and len(paths) == 1))),
         tolerance_mm=tolerance_mm,
         protocol=rules.name if rules else None,
         clipped=tuple(s.name for s in rules.structures if s.open_ends and s.name in scored) if rules else (),
@@ -146,12 +147,14 @@ def evaluate(
         tables = {"metrics.csv": csv_files.metric_rows(evaluation), "notes.csv": csv_files.note_rows(evaluation)}
         if dose:
             from nnunet_pelvic.evaluation.paired_tests import dose_tests, model_tests
+            from nnunet_pelvic.evaluation.report import write_report
 
             tests = dose_tests(evaluation, dose.tested) + model_tests(evaluation)
             tables["dvh.csv"] = csv_files.dvh_rows(evaluation)
             tables["summary.csv"] = csv_files.summary_rows(evaluation)
             tables["tests.csv"] = csv_files.paired_rows(tests)
-            # REPORT
+            tables["observers.csv"] = map(asdict, rated)
+            write_report(folder / "report.html", evaluation, pairs, aligner, named, tests, rated, timed)
         for name, rows in tables.items():
             if versioned := [{**row, "format_version": csv_files.FORMAT_VERSION} for row in rows]:
                 write_table(folder / name, versioned)
@@ -159,19 +162,6 @@ def evaluate(
     for name in stale:  # an earlier run's report must not stand beside these figures
         (output / name).unlink(missing_ok=True)
     return evaluation
-
-
-def case_labels(cases: Sequence[str]) -> dict[str, str]:
-    """Neutral labels for pages, since folder names are often patient IDs."""
-    return {case: f"Case {number:0{len(str(len(cases)))}}" for number, case in enumerate(cases, 1)}
-
-
-def _model_labels(models: list[str], *, chosen: bool) -> dict[str, str]:
-    if chosen:
-        return {model: model for model in models}
-    if len(models) == 1:
-        return {models[0]: "Prediction"}
-    return {model: f"Model {chr(ord('A') + i) if i < 26 else i + 1}" for i, model in enumerate(models)}
 
 
 def _require_scores(scores: list[Score], notes: list[Note], pairs: list[Pair], reference: Path | str) -> None:
@@ -190,7 +180,8 @@ def _require_scores(scores: list[Score], notes: list[Note], pairs: list[Pair], r
 
 
 def _warn(notes: list[Note]) -> None:
-    for note in (note for note in notes if note.kind not in (NOT_COMPARED, SKIPPED)):
-        log.warning("%s: %s", ", ".join(filter(None, [note.case, note.kind])), note.detail)
-    if unused := dict.fromkeys(note.detail for note in notes if note.kind == NOT_COMPARED):
-        log.warning("Reference ROIs that were not compared: %s.", name_some(unused, 20))
+    for note in (note for note in notes if note.kind not in (NOT_COMPARED, NOT_IN_REFERENCE, SKIPPED)):
+        log.warning("%s", note)
+    for kind, side in ((NOT_COMPARED, "Reference"), (NOT_IN_REFERENCE, "Predicted")):
+        if unused := dict.fromkeys(note.detail for note in notes if note.kind == kind):
+            log.warning("%s ROIs that were not compared, in some or all cases: %s.", side, name_some(unused, 20))

@@ -1,4 +1,4 @@
-"""Which ROI of a prediction stands against which ROI of the reference, when no protocol says so."""
+"""Names: which ROIs mean the same when no protocol says so, and what pages call cases and models."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -54,3 +54,17 @@ def choose(candidates: Sequence[Structure], others: Collection[str]) -> list[Str
     filled = [structure for structure in candidates if not structure.shape.empty]
     names = [structure.name for structure in filled]
     return filled if len(filled) < 2 else [s for s in filled if s.name in others and names.count(s.name) == 1]
+
+
+def case_labels(cases: Sequence[str]) -> dict[str, str]:
+    """Neutral labels for pages, since folder names are often patient IDs."""
+    return {case: f"Case {number:0{len(str(len(cases)))}}" for number, case in enumerate(cases, 1)}
+
+
+def model_labels(models: list[str], *, chosen: bool) -> dict[str, str]:
+    """Neutral too, unless the user has `chosen` the names."""
+    if chosen:
+        return {model: model for model in models}
+    if len(models) == 1:
+        return {models[0]: "Prediction"}
+    return {model: f"Model {chr(ord('A') + i) if i < 26 else i + 1}" for i, model in enumerate(models)}

@@ -57,8 +57,12 @@ def pair_cases(
     pseudonyms: Path | None = None,
     structure_set: str | None = None,
     plan: str | None = None,
+    bare: bool = False,
 ) -> Pairing:
-    """Find the cases of both sides, and pair them. Raises `InputError` if a prediction fits no case at all."""
+    """Find the cases of both sides, and pair them. Raises `InputError` if a prediction fits no case at all.
+
+    The options are `evaluate`'s. With `bare`, a reference may be a CT without contours.
+    """
     models = [(path, suffix) for path in predictions for suffix in suffixes or [""]]
     names = names or (model_names(predictions, suffixes) if predictions else [])
     if not len(set(names)) == len(names) == len(models):
@@ -71,7 +75,7 @@ def pair_cases(
         if path.resolve() not in found:
             found[path.resolve()] = find_contours(path)
     notes = [Note(LEFT_OUT, problem) for cohort in found.values() for problem in cohort.problems]
-    pairs = {case: Pair(case) for case in truth.cases if case.has_structures or not predictions}
+    pairs = {case: Pair(case) for case in truth.cases if case.has_structures or (bare and predictions)}
     notes += [Note(LEFT_OUT, f"{c.path} has no structures.", c.name) for c in truth.cases if c not in pairs]
     if not pairs:
         raise InputError(f"{reference} holds no structure set or masks. Give the reference contours.")

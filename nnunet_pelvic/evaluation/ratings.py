@@ -14,6 +14,7 @@ from nnunet_pelvic.evaluation.statistics import weighted_kappa
 from nnunet_pelvic.tables import MISSING, Row, read_table
 
 FORMAT_VERSION = 1
+REFERENCE = "(reference)"  # as a model's name, when the reference is rated blind
 KEY_SUFFIX = ".key.csv"
 SCALE = {
     1: ("Excellent", "No or almost no modification is needed."),
@@ -39,7 +40,7 @@ class Rating:
     model: str
     case: str
     structure: str
-    value: int
+    rating: int
     comment: str = ""
 
 
@@ -75,16 +76,16 @@ def read_ratings(paths: Sequence[Path], keys: Sequence[Path] = ()) -> list[Ratin
     known = _read_keys([*beside, *keys])
     ratings: dict[tuple, tuple[Rating, str]] = {}
     optional = ("observer", "stage", "model", "comment", "review", "set", "format_version")
-    for path in paths:
+    for number, path in enumerate(paths, 1):
         rows = read_table(path, ("case", "structure", "rating"), optional, aliases=ALIASES)
         rated = [row for row in rows if row["rating"].casefold() not in MISSING]
         if not rated:
             raise InputError(f"{path} holds no rating. Rate some structures, and save it again.")
         for row in rated:
-            new = _rating(row, path, known)
+            new = _rating(row, f"Observer {number}", known)
             item = new.observer.casefold(), new.stage, new.model, new.case.casefold(), meaning(new.structure)
             old, where = ratings.setdefault(item, (new, row.where))
-            if old.value != new.value:
+            if old.rating != new.rating:
                 raise InputError(
                     f"{row.where} and {where} give different ratings by one observer for the same structure, case "
                     "and stage. Keep the later one only."
@@ -92,7 +93,7 @@ def read_ratings(paths: Sequence[Path], keys: Sequence[Path] = ()) -> list[Ratin
     return [rating for rating, _ in ratings.values()]
 
 
-def _rating(row: Row, path: Path, keys: dict[tuple[str, str, str], Row]) -> Rating:
+def _rating(row: Row, unnamed: str, keys: dict[tuple[str, str, str], Row]) -> Rating:
     _check_version(row)
     case, model = row["case"], row["model"]
     if not case or not row["structure"]:
@@ -106,7 +107,7 @@ def _rating(row: Row, path: Path, keys: dict[tuple[str, str, str], Row]) -> Rati
         )
     stage = _choice(row, "stage", STAGES) if row["stage"] else 1
     value = _choice(row, "rating", {number: word for number, (word, _) in SCALE.items()})
-    return Rating(row["observer"] or str(path), stage, model, case, row["structure"], value, row["comment"])
+    return Rating(row["observer"] or unnamed, stage, model, case, row["structure"], value, row["comment"])
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def summarise_ratings(ratings: Sequence[Rating]) -> RatingSummary:
     """Summarise one or more ratings of one stage and model."""
     given: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
     for rating in ratings:
-        given[rating.observer.casefold()][rating.case.casefold(), meaning(rating.structure)] = rating.value
+        given[rating.observer.casefold()][rating.case.casefold(), meaning(rating.structure)] = rating.rating
     agreed, kappas = [], []
     for first, second in combinations(given.values(), 2):
         if both := [(first[item], second[item]) for item in first if item in second]:
@@ -142,7 +143,7 @@ def summarise_ratings(ratings: Sequence[Rating]) -> RatingSummary:
     kappas = [kappa for kappa in kappas if not isnan(kappa)]
     return RatingSummary(
         n=len(ratings),
-        shares=shares([rating.value for rating in ratings]),
+        shares=shares([rating.rating for rating in ratings]),
         medians={observer: median(values.values()) for observer, values in given.items()},
         agreement_pct=100 * fmean(agreed) if agreed else nan,
         kappa=fmean(kappas) if kappas else nan,

@@ -59,7 +59,7 @@ class Score:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """One structure by one model, over all cases whose reference has it. ``group["dsc"]`` summarises a metric."""
+    """One structure by one model, over all cases whose reference has it."""
 
     model: str
     structure: str
@@ -68,7 +68,7 @@ class Group:
     def values(self, metric: str) -> list[float]:
         return [score[metric] for score in self.scores]
 
-    def __getitem__(self, metric: str) -> Summary:
+    def summary(self, metric: str) -> Summary:
         return summarise(self.values(metric))
 
     @property
@@ -95,8 +95,12 @@ class Note:
     case: str = ""
     model: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.case or self.model}: {self.kind}. {self.detail}" if self.case or self.model else self.detail
 
-NOT_COMPARED = "ROI not compared"
+
+NOT_COMPARED = "reference ROI not compared"
+NOT_IN_REFERENCE = "predicted ROI not compared"
 NO_PREDICTION = "no prediction"
 BAD_PREDICTION = "unusable prediction"
 BAD_REFERENCE = "unusable reference"
