@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -18,6 +19,8 @@ MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
 
 # Where a spreadsheet may begin a cell (one set to another delimiter splits inside ours), and what it would run there.
 _CELL_START, _FORMULA = r"(^|[;\t\r\n])", r"""(?=[\s'"]*[=+\-@\uff1d\uff0b\uff0d\uff20])"""
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average|median)\W*|[-=`_*]{3,}", re.IGNORECASE)
+_UNIT = re.compile(r"([\[(].*[\])]|[%-]|[a-z]{1,7})?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBERS = {
     ".": re.compile(r"[+-]?(([1-9]\d{0,2}([,\s']\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?"),
@@ -50,7 +53,7 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
 
 def parse_number(text: str, where: str, decimal: str | None = None) -> float:
     """A finite number with either decimal mark. ``1,234`` and ``1.234`` are read only if `decimal` is known."""
-    text = text.strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
     marks = [mark for mark, form in _NUMBERS.items() if form.fullmatch(text)]
     if _MAYBE_THOUSANDS.fullmatch(text):
         if decimal is None:
@@ -123,7 +126,8 @@ def read_table(
     """The rows below the first line that names all `required` columns.
 
     Commas, semicolons, tabs or bars may separate cells. Headings match whatever their case, spacing and punctuation,
-    and `aliases` gives other headings for a column. Titles, blank rows, repeated headers and other columns are skipped.
+    and `aliases` gives other headings for a column. Titles, units, totals, blank rows, repeated headers and other
+    columns are skipped.
     """
     text = read_text(path)
     names = {
@@ -135,6 +139,11 @@ def read_table(
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         raise InputError(f"{path}, line {start + 1} has more than one column for {repeated[0]}. Keep only one.")
     width = max(i for i, heading in enumerate(headings) if heading) + 1
+
+    while records and _SUMMARY.fullmatch(next(filter(None, records[-1][1]))):
+        records.pop()
+    if records and not records[0][1][0] and all(map(_UNIT.fullmatch, records[0][1])):
+        records.pop(0)
 
     found = {}
     for line, cells in records:

@@ -27,6 +27,7 @@ def read(tmp_path):
         "Times, week 3\n\nCase\tTime (min)\n007\t2,5\n\t\n008\t12",
         'sep=,\n"minutes","case",other\n"2,5","007",x\ncase,minutes\n'.replace("case,minutes", "minutes,case,other")
         + " 12 , 008 ,\n",
+        "case,minutes\n,(min)\n007,2.5\n008,12\nTotal,14.5\n",
         ";case;minutes;;\r;007;2.5;;\r;;;;\r;008;12;;\r",
     ],
 )

@@ -45,6 +45,8 @@ def compute_dvh(
         return Dvh.without_dose(None, None, str(error))
     if assumed:
         remark = f"slice thickness unknown: taken as the dose grid's {dose.grid.spacing[0]:g} mm"
+    elif len(sections.joined) > 1 and sections.joined.mean() < 0.5:
+        remark = "slices between most of its contours were not contoured, and do not count"
     solid = Solid(sections)
     if not solid.volume_cc:
         return Dvh.without_dose(0, None, "its contours enclose no area")

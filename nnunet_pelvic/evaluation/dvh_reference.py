@@ -10,6 +10,7 @@ import numpy as np
 import pydicom
 from numpy.typing import NDArray
 
+from nnunet_pelvic.dicom.elements import items, numbers, reading, require_whole
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.dvh_curve import Dvh, Index
 from nnunet_pelvic.tables import decimal_mark, parse_number, read_text
@@ -55,12 +56,15 @@ def _accumulate(bins: NDArray) -> NDArray:
 
 def read_embedded(dose: Path, structure_set: Path) -> dict[str, Dvh]:
     """The DVHs that an RTDOSE holds for single ROIs of this RTSTRUCT."""
-    dataset = pydicom.dcmread(dose, force=True, stop_before_pixels=True)
-    rois = pydicom.dcmread(structure_set, force=True, specific_tags=["SOPInstanceUID", "StructureSetROISequence"])
-    names = {roi.get("ROINumber"): str(roi.get("ROIName", "")) for roi in rois.get("StructureSetROISequence", ())}
-    if not dataset.get("DVHSequence"):
-        raise InputError(f"{dose} holds no DVHs. Export the dose with its DVHs, or compare with a DVH text export.")
-    owners = {item.get("ReferencedSOPInstanceUID") for item in dataset.get("ReferencedStructureSetSequence", ())}
+    with reading(structure_set):
+        rois = pydicom.dcmread(structure_set, force=True, specific_tags=["SOPInstanceUID", "StructureSetROISequence"])
+        names = {roi.get("ROINumber"): str(roi.get("ROIName", "")) for roi in items(rois, "StructureSetROISequence")}
+    with reading(dose):
+        dataset = pydicom.dcmread(dose, force=True, stop_before_pixels=True)
+        require_whole(dataset)
+        if not dataset.get("DVHSequence"):
+            raise InputError(f"{dose} holds no DVHs. Export the dose with its DVHs, or compare with a text export.")
+    owners = {item.get("ReferencedSOPInstanceUID") for item in items(dataset, "ReferencedStructureSetSequence")}
     if owners and rois.get("SOPInstanceUID") not in owners:
         raise InputError(f"The DVHs in {dose} are of another structure set than {structure_set}. Give the plan's own.")
     found = {}
@@ -84,7 +88,7 @@ def _embedded(item: pydicom.Dataset) -> Dvh:
         "PERCENT",
     ):
         raise ValueError("is neither cumulative nor differential in cc or per cent")
-    values = np.array(item.get("DVHData") or (), dtype=float, ndmin=1)
+    values = numbers(item, "DVHData")
     if len(values) % 2 or not len(values):
         raise ValueError("has incomplete data")
     widths, volumes = values.reshape(-1, 2).T

@@ -93,18 +93,24 @@ def _axes(contours: Contours) -> NDArray[np.float64]:
 
 def _distinct(heights: NDArray[np.float64]) -> NDArray[np.float64]:
     heights = np.sort(heights)
-    return heights[np.diff(heights, prepend=-np.inf) > 2 * SAME_PLANE_MM]
+    return heights[np.diff(heights, prepend=-np.inf) > SAME_PLANE_MM]
+
+
+def _lie_on(planes: NDArray, stack: NDArray) -> bool:
+    """Whether those of `planes` that are within the range of `stack` were drawn on the same slices."""
+    within = planes[(planes > stack[0] - SAME_PLANE_MM) & (planes < stack[-1] + SAME_PLANE_MM)]
+    return bool(len(within)) and np.abs(stack[:, None] - within).min(axis=0).max() <= SAME_PLANE_MM
 
 
 def _slicing(planes: NDArray, others: list[NDArray]) -> tuple[NDArray[np.bool_], NDArray] | None:
     """Which planes are neighbours, and how thick their slices are, judged by all planes that were contoured on."""
-    medians = [np.median(np.diff(stack)) for stack in (planes, *others) if len(stack) > 1]
+    related = [stack for stack in others if _lie_on(planes, stack)]
+    stacks = (planes, *(related or (others if len(planes) < 3 else ())))
+    medians = [np.median(np.diff(stack)) for stack in stacks if len(stack) > 1]
     medians = [gap for gap in medians if gap <= THICKEST_SLICE_MM] or ([] if len(planes) < 3 else medians)
     if not medians:
         return None
     gaps, usual = np.diff(planes), sorted(medians)[(len(medians) - 1) // 2]
-    # Only stacks that share a plane with this one were drawn on the same slices.
-    related = [stack for stack in others if np.abs(stack[:, None] - planes).min() <= 2 * SAME_PLANE_MM]
     known = _distinct(np.concatenate([planes, *related]))
     steps = np.pad(np.diff(known), 1)
     # A wide step is a thick slice if a step beside it is as wide; otherwise nothing was drawn there.

@@ -76,6 +76,9 @@ def dvh_table(
     ):
         if isinstance(dvh, InputError):
             raise dvh
+        if dvh.volume_cc == 0:
+            log.info("Enclosing no area, and left out: %s.", structure.name)
+            continue
         rows.append(row := dvh_row(structure.name, dvh, wanted))
         if protocol is not None:
             row["roi"] = roi

@@ -100,7 +100,13 @@ def test_uneven_slices_are_not_gaps():
 )
 def test_lone_planes_are_one_slice_thick(heights, source):
     dvh = compute_dvh(prism(heights), ALONG_Z, **source)
-    assert (dvh.volume_cc, dvh.note) == (approx(1.6 * len(heights)), "")
+    assert dvh.volume_cc == approx(1.6 * len(heights))
+    assert ("not contoured" in dvh.note) == (len(heights) == 3)
+
+
+def test_contours_on_other_planes_than_the_scan_keep_their_own_spacing():
+    scan = Grid((41, 1, 1), (1, 1, 1), (0, 0, -20))
+    assert compute_dvh(prism(np.arange(8) * 2.5), ALONG_Z, scan=scan).volume_cc == approx(8)
 
 
 def test_an_assumed_thickness_is_stated():

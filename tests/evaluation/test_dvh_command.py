@@ -61,7 +61,14 @@ def test_a_protocol_renames_and_builds_unions(patient, tmp_path):
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [(RAMP * 100, "cGy"), (RAMP - 1000, "not a dose"), (RAMP > 9, "not a dose"), (RAMP * 0, "not a dose")],
+    [
+        (RAMP * 100, "cGy"),
+        (RAMP / 0.54, "relative"),
+        (RAMP / 54, "relative"),
+        (RAMP - 1000, "not a dose"),
+        (RAMP > 9, "not a dose"),
+        (RAMP * 0, "not a dose"),
+    ],
 )
 def test_an_image_that_cannot_be_gray_is_refused(patient, values, message):
     write_volume(Volume(values, GRID), patient / "other.nrrd")

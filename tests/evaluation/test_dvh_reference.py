@@ -5,8 +5,12 @@ import pytest
 from pytest import approx
 
 from benchmarks.dvh_accuracy import breast_pairs, differences, nelms_errors, prostate_pairs
+from nnunet_pelvic.dicom.structure_set import read_structures
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.evaluation.dvh import compute_dvh
 from nnunet_pelvic.evaluation.dvh_reference import read_embedded, read_reference_dvhs
+from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.volume import Volume
 
 
 def export(unit="Gy", differential=False, in_cc=False):
@@ -74,6 +78,15 @@ def test_nelms_analytical_values(data):
     errors = np.abs([error for *_, error in nelms_errors(data)])
     assert len(errors) == 240
     assert (errors > 3).sum() <= 4
+
+
+def test_eclipse_shells_have_the_volume_of_their_voxels(data):
+    structures = read_structures(data / "eclipse-shapes/RS.GJS_Struct_Tests.MultiVolume_A.dcm")
+    shells = next(structure.shape for structure in structures if structure.name == "AdjacentShells")
+    corner = np.concatenate(shells.polygons).min(axis=0)
+    voxels = shells.on(Grid((150, 500, 500), (1, 0.31, 0.31), tuple(corner)))
+    dose = Volume(np.ones((2, 2, 2)), Grid((2, 2, 2), (100, 100, 100), tuple(corner)))
+    assert compute_dvh(shells, dose).volume_cc == approx(voxels.volume_cc, rel=0.002)
 
 
 def test_organs_over_30_cc_agree_with_eclipse(data):
