@@ -57,7 +57,7 @@ def roi_names(wanted: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
 
 def can_hold(character_set: str | Sequence[str] | None, text: str) -> bool:
     """Whether this Specific Character Set is one of DICOM's, and has every character of `text`."""
-    terms = [character_set or ""] if not character_set or isinstance(character_set, str) else character_set
+    terms = [character_set] if isinstance(character_set, str) else character_set or [""]
     if not all(term in python_encoding for term in terms):
         return False
     codecs = [python_encoding[term] for term in terms if python_encoding[term] != default_encoding]

@@ -78,7 +78,7 @@ def test_the_file_is_as_planning_systems_need_it(make_ct, out, dicom_errors):
     written, source = dcmread(out), dcmread(ct.files[0])
     assert written.file_meta.TransferSyntaxUID == ImplicitVRLittleEndian
     assert all(written[key] == source[key] for key in ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID"))
-    assert (written.ApprovalStatus, len(written.StructureSetLabel)) == ("UNAPPROVED", 16)
+    assert (written.ApprovalStatus, written.StructureSetLabel) == ("UNAPPROVED", "a label that is")
     assert written.StructureSetROISequence[0].ROIGenerationAlgorithm == "AUTOMATIC"
     (scan,) = written.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0].RTReferencedSeriesSequence
     assert tuple(image.ReferencedSOPInstanceUID for image in scan.ContourImageSequence) == ct.sop_uids
