@@ -46,7 +46,7 @@ def _from_curve(gray: NDArray, volumes: NDArray, volume_cc: float | None, covera
     volumes = np.minimum.accumulate(volumes)
     mean = float(gray[0] + np.trapezoid(volumes, gray) / volumes[0])
     least = gray[np.count_nonzero(volumes >= volumes[0] * (1 - 1e-9)) - 1]
-    most = gray[min(np.count_nonzero(volumes > volumes[0] * 1e-9), len(gray) - 1)]
+    most = gray[np.count_nonzero(volumes[:-1] > volumes[0] * 1e-9)]
     return Dvh(gray, volumes, volume_cc, coverage_pct, mean, float(least), float(most))
 
 

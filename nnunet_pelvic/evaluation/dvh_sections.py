@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.contours import FLAT, MAX_CROSSINGS, MAX_SLAB_MM, SAME_PLANE_MM, Contours
-from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, triple
+from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, shape3, triple
 from nnunet_pelvic.geometry.volume import Mask
 
 USUAL_CELLS, MAX_CELLS = 120_000, 1_000_000  # in the box around a structure
@@ -71,7 +71,7 @@ def mask_sections(mask: Mask, coarsest_mm: float) -> Sections:
             cover, step[axis] = np.add.reduceat(cover, range(0, cover.shape[axis], group), axis) / group, group
     cover = np.pad(cover, ((0, 0), (1, 1), (1, 1)))
     corner = mask.grid.to_patient([0, *(np.add(mask.start, -0.5 - step / 2)[1:])])
-    first = Grid((1, *cover.shape[1:]), triple(spacing * step), triple(corner), mask.grid.axes)
+    first = Grid(shape3((1, *cover.shape[1:])), triple(spacing * step), triple(corner), mask.grid.axes)
     slices = used + mask.start[0]
     grid = Grid.from_planes(mask.grid.planes[slices], first)
     return Sections(cover, _border(cover), grid, np.diff(used) == 1, mask.grid.thicknesses[slices])

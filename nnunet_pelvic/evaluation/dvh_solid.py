@@ -27,7 +27,7 @@ def _slopes(heights: NDArray, areas: NDArray) -> NDArray[np.float64]:
         return np.zeros(1)
     secants = np.pad(np.diff(areas) / np.diff(heights), 1, mode="edge")
     limits = np.sort(3 * np.array([secants[:-1], secants[1:]]), axis=0)
-    slopes = np.gradient(areas, heights, edge_order=min(2, len(heights) - 1))
+    slopes = np.gradient(areas, heights, edge_order=2 if len(heights) > 2 else 1)
     return np.clip(slopes, np.minimum(limits[1], 0), np.maximum(limits[0], 0))
 
 
