@@ -60,6 +60,8 @@ def convert(
     test: float = 0,
     exclude: Collection[str] = (),
     exclude_metal: bool = False,
+    series: str | None = None,
+    structure_set: str | None = None,
     keys: Path | None = None,
     workers: int | None = None,
     overwrite: bool = False,
@@ -71,6 +73,8 @@ def convert(
         test: How many patients to hold out or, below 1, which share of them.
         exclude: Names of cases to leave out, as `inspect` shows them.
         exclude_metal: Whether to leave out patients with metal of the size of a prosthesis.
+        series: Which CT to use where a patient has several; see `find_cases`.
+        structure_set: Which structure set to use where a CT has several.
         keys: The private folder for pseudonym keys; by default ``<nnUNet_raw>_keys``.
         workers: How many patients to convert at once; by default one for each core, up to eight.
         overwrite: Whether to replace a different dataset of this number, and what was preprocessed from it.
@@ -83,7 +87,7 @@ def convert(
     raw, number = paths.root("nnUNet_raw"), f"Dataset{dataset_id:03d}"
     keys = keys or raw.with_name(f"{raw.name}_keys")
     _guard(dataset_id, folders, keys, overwrite)
-    sources, problems = _find(folders, exclude)
+    sources, problems = _find(folders, exclude, series, structure_set)
     if sources:  # too large a test split is refused before the work, where that can be told
         hold_out(group_patients({source.name: [source.patient_key] for source in sources}), test)
 
@@ -160,12 +164,14 @@ def _guard(dataset_id: int, exports: list[Path], keys: Path, overwrite: bool) ->
             raise InputError(f"{keys} lies in {name}, which gets copied and shared. Give --keys a folder outside it.")
 
 
-def _find(exports: list[Path], exclude: Collection[str]) -> tuple[dict[CaseSource, Path], list[str]]:
+def _find(
+    exports: list[Path], exclude: Collection[str], series: str | None, structure_set: str | None
+) -> tuple[dict[CaseSource, Path], list[str]]:
     """The cases of all exports, each with its export, and what was left out."""
     sources: dict[CaseSource, Path] = {}
     problems: list[str] = []
     for export in dict.fromkeys(exports):
-        cohort = find_cases(export)
+        cohort = find_cases(export, series=series, structure_set=structure_set)
         problems += cohort.problems
         earlier = {(source.path.resolve(), source.series_uid) for source in sources}
         for source in cohort.cases:

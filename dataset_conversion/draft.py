@@ -41,7 +41,7 @@ def draft_protocol(patients: Mapping[str, int], total: int) -> tuple[Protocol, s
         # "Bowel" beside "BowelLoops" may be two different things, so the second keeps its own name.
         name = rois[0] if key[0] == "?" or f"?{plain(key)}" in groups else key
         for short in (name[:16].strip(), f"{name[:12]}_{len(tables) + 1}"):
-            table = {"name": short, "aliases": [roi for roi in rois if roi != short]}
+            table: dict[str, Any] = {"name": short, "aliases": [roi for roi in rois if roi != short]}
             if short in known:
                 table |= known[short].model_dump(
                     include={"color", "fma", "open_ends", "outline"}, exclude_defaults=True, mode="json"

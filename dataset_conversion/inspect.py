@@ -70,21 +70,32 @@ class _Patient:
     scan: str
 
 
-def inspect(export: str | Path, protocol: str | Path | Protocol | None = None) -> Inspection:
-    """Audit every patient of an export against a protocol or, without one, against a draft from its own names."""
+def inspect(
+    export: str | Path,
+    protocol: str | Path | Protocol | None = None,
+    *,
+    series: str | None = None,
+    structure_set: str | None = None,
+) -> Inspection:
+    """Audit every patient of an export against a protocol or, without one, against a draft from its own names.
+
+    `series` and `structure_set` choose where a patient has several, as in `find_cases`.
+    """
     given = None if protocol is None else load_protocol(protocol)
-    cohort = find_cases(Path(export))
+    cohort = find_cases(export, series=series, structure_set=structure_set)
     findings = [Finding("left out", "", problem) for problem in cohort.problems]
 
     def failure(cause: str) -> InputError:
-        return InputError(" ".join([f"{export} {cause}.", *(f"{f.case} {f.message}".strip() for f in findings[:3])]))
+        reasons = (f"{f.case}: {f.message}" if f.case else f.message for f in findings[:3])
+        return InputError(" ".join([f"{export} {cause}.", *reasons]))
 
-    draft = None
+    draft, unusable = None, "holds no contoured patient that can be used"
     if given is None:
         listed = list(each(_roi_names, cohort.cases, "Reading names"))
         if (draft := _draft([names for _, names in listed if isinstance(names, set)])) is None:
             findings += [Finding("left out", s.name, str(e)) for s, e in listed if isinstance(e, InputError)]
-            raise failure("holds no contoured structure besides a body outline. Export the structure sets too")
+            nothing = "holds no contoured structure besides a body outline. Export the structure sets too"
+            raise failure(unusable if findings else nothing)
         given = draft[0]
     patients: dict[str, _Patient] = {}
     for source, outcome in each(lambda source: _inspect_patient(source, given), cohort.cases, "Inspecting"):
@@ -94,7 +105,7 @@ def inspect(export: str | Path, protocol: str | Path | Protocol | None = None) -
             patients[source.name] = outcome
             findings += outcome.findings
     if not patients:
-        raise failure("holds no patient that can be used")
+        raise failure(unusable)
     draft = draft or _draft([patient.names for patient in patients.values()])
     volumes = {case: patient.volumes for case, patient in patients.items()}
     findings += _unmatched(patients, given)

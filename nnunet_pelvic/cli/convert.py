@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.options import PROTOCOL_HELP, DatasetId, Overwrite
+from nnunet_pelvic.cli.options import PROTOCOL_HELP, DatasetId, Overwrite, SeriesChoice, StructureSetChoice
 
 
 def command(
@@ -13,6 +13,8 @@ def command(
     test: Annotated[float, Option(help="Patients to hold out: a number (15) or a share (0.1).")] = 0,
     exclude: Annotated[list[str] | None, Option(metavar="CASE", help="Leave out this case. Repeatable.")] = None,
     exclude_metal: Annotated[bool, Option("--exclude-metal", help="Leave out patients with a prosthesis.")] = False,
+    series: SeriesChoice = None,
+    structure_set: StructureSetChoice = None,
     keys: Annotated[Path | None, Option(help="Folder for the pseudonym key.  [default: <nnUNet_raw>_keys]")] = None,
     workers: Annotated[int | None, Option(min=1, help="Patients at once.  [default: the cores, up to 8]")] = None,
     overwrite: Overwrite = False,
@@ -27,6 +29,8 @@ def command(
         test=test,
         exclude=exclude or (),
         exclude_metal=exclude_metal,
+        series=series,
+        structure_set=structure_set,
         keys=keys,
         workers=workers,
         overwrite=overwrite,

@@ -3,13 +3,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.options import OptionalProtocol, Overwrite
+from nnunet_pelvic.cli.options import OptionalProtocol, Overwrite, SeriesChoice, StructureSetChoice
 
 
 def command(
     export: Annotated[Path, Argument(help="A DICOM tree, a zip file or mask folders.")],
     protocol: OptionalProtocol = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Save the tables and the draft in a folder.")] = None,
+    series: SeriesChoice = None,
+    structure_set: StructureSetChoice = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Audit a cohort before training, and draft a protocol from its names."""
@@ -18,7 +20,7 @@ def command(
 
     if output:
         require_free(output, overwrite=overwrite)
-    result = inspect(export, protocol)
+    result = inspect(export, protocol, series=series, structure_set=structure_set)
     if output:
         result.save(output, overwrite=overwrite)
     names = result.protocol.names

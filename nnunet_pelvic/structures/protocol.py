@@ -123,7 +123,7 @@ class Protocol(Table):
     name: str = Field(min_length=1, max_length=64)
     description: str = ""
     structures: tuple[StructureSpec, ...] = Field(min_length=1, max_length=MAX_STRUCTURES)
-    recipe: Recipe = Recipe()
+    recipe: Recipe = Recipe.model_validate({})
     refine: Refinement | None = None
 
     @model_validator(mode="before")

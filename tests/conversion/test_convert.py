@@ -10,11 +10,14 @@ import pytest
 import SimpleITK as sitk
 
 from nnunet_pelvic import paths
+from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.mask_folder import ImageCase
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.dataset_conversion.splits import group_patients, make_folds
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.volume import Mask, Volume
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -66,6 +69,18 @@ def test_overlapping_masks_are_kept_exactly(patient, export, protocol, orientati
     for name, roi in [("Bladder", "Bladder"), ("Rectum", "Rectum"), ("Femur_L", "Femur left")]:
         assert np.array_equal(found[name], masks[roi])
     assert np.array_equal(found["Bowel"], masks["SmallBowel"] | masks["LargeBowel"])
+
+
+def test_uneven_slices_keep_their_true_planes(cohort, protocol, monkeypatch):
+    planes = np.array([0, 2, 4, 8, 12, 16])
+    grid = Grid.from_planes(planes, Grid((1, 2, 2), (1, 1, 1)))
+    ct = np.broadcast_to(10 * planes[:, None, None] - 1000, grid.shape).astype(np.int16)
+    monkeypatch.setattr(ImageCase, "ct", lambda _: Volume(ct, grid))
+    monkeypatch.setattr(ImageCase, "structures", lambda _: (Structure("Bladder", Mask.from_array(ct == -880, grid)),))
+    result = convert(cohort(1), 1, protocol)
+    image = read(result.folder / "imagesTr" / "case_0001_0000.nii.gz")
+    assert image[:, 0, 0].tolist() == list(range(-1000, -839, 20))
+    assert np.flatnonzero(regions(result, "Svensson0")["Bladder"][:, 0, 0]).tolist() in ([5, 6], [6, 7])
 
 
 def test_labels_are_consecutive_as_nnunet_requires(cohort, protocol):
