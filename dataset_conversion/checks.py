@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nnunet_pelvic.geometry.metal import largest_metal
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.structures.protocol import Protocol
 
-METAL_HU = 2500  # above any bone, and below the 3071 at which a 12-bit CT saturates
 METAL_CC = (
     10.0  # in one piece; markers, seeds and most fillings are smaller, and a hip prosthesis is several times larger
 )
@@ -55,18 +55,7 @@ def skipped_slices(mask: Mask) -> list[float]:
 
 def implant(ct: Volume) -> str | None:
     """A description of the largest piece of metal in the body, if it has the size of a prosthesis."""
-    metal = Mask.from_array(ct.array >= METAL_HU, ct.grid)
-    if metal.empty or metal.volume_cc < METAL_CC:
-        return None
-    import cc3d
-
-    from nnunet_pelvic.geometry.body import body_mask
-
-    inside = metal.voxels & body_mask(ct).within(metal.box)
-    if not inside.any():
-        return None
-    piece = Mask.from_array(cc3d.largest_k(inside, k=1), ct.grid, metal.start)
-    if piece.volume_cc < METAL_CC:
+    if (piece := largest_metal(ct, METAL_CC)) is None:
         return None
     x, _, z = piece.centre
     return (
