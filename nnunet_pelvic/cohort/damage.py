@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from nnunet_pelvic.cohort.tree import Place
@@ -50,6 +51,7 @@ def blame_damage(
     ]
 
 
+@lru_cache(maxsize=2**14)
 def _pattern(file: Path) -> str:
     """A file name without its numbers, hexadecimal ones included."""
     name = re.sub(r"(?<![^\W_])(?=[0-9a-f]*\d)[0-9a-f]{4,}(?![^\W_])", "0", file.name.lower())

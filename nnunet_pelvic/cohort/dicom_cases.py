@@ -115,14 +115,15 @@ def _found(scan: Scan, linker: Linker, patients: dict[Place, set[str]]) -> Found
     if patients[place] != {key}:  # as where CTs and structure sets are exported into two trees
         place = home
     first = next((depth for depth in range(len(place)) if patients[place[: depth + 1]] == {key}), None)
+    one_file = len(scan.files) == 1 and not scan.series
     if first is None:
         digest = hashlib.sha256(repr((header.study, header.series, header.frames)).encode()).hexdigest()
-        path, name = header.file, f"case-{digest[:8]}" if scan.series else header.file.stem
+        path, name = header.file, header.file.stem if one_file else f"case-{digest[:8]}"
         longer = name
     else:
         level = patient_folder(place, first, header.patient_id)
         path, name, longer = header.file.parents[len(home) - len(place)], place[level], "-".join(home[level:])
-        longer += "" if scan.series else f"-{header.file.stem}"
+        longer += f"-{header.file.stem}" if one_file else ""
     case = DicomCase(
         path=path,
         patient_key=key,

@@ -49,7 +49,8 @@ def distinct_names(names: Sequence[str]) -> list[str]:
         return unicodedata.normalize("NFC", name).casefold()
 
     safe = [safe_name(name) for name in names]
-    wanted, taken = set(map(key, safe)), set()
+    wanted = set(map(key, safe))
+    taken: set[str] = set()
     result = safe.copy()
     for index in sorted(range(len(names)), key=lambda index: safe[index] != names[index]):
         count = 1

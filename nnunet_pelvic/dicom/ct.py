@@ -28,6 +28,10 @@ def _normal(image: Image) -> NDArray[np.float64]:
     return np.cross(image.orientation[:3], image.orientation[3:])
 
 
+def _hu(image: Image) -> NDArray:
+    return to_hu(stored_frames(image.file, image.storage)[image.frame or 0], image)
+
+
 def _is_reformat(image: Image) -> bool:
     """Whether it is soundly described, but coronal or sagittal."""
     a, b, c, d, e, f = image.orientation
@@ -178,9 +182,7 @@ class CtSeries:
         for image in images[1:]:
             if normal @ image.position - normal @ kept[-1].position > POSITION_TOLERANCE_MM:
                 kept.append(image)
-            elif not np.array_equal(
-                *(to_hu(stored_frames(i.file, i.storage)[i.frame or 0], i) for i in (image, kept[-1]))
-            ):
+            elif not np.array_equal(_hu(image), _hu(kept[-1])):
                 raise self._refusal(
                     f"has different images at z = {image.position[2]:g} mm, as the phases of a 4D or contrast scan do",
                     "Export one phase alone",

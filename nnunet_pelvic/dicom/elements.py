@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset
+from pydicom import Dataset, FileDataset
 from pydicom.dataelem import RawDataElement
 from pydicom.tag import BaseTag, Tag
 
 from nnunet_pelvic.errors import InputError
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
+ITEM_GROUP = 0xFFFE
 MAGIC = b"DICM"
 PREAMBLE = 128
 
@@ -95,7 +96,10 @@ def items(dataset: Dataset, *keywords: str) -> list[Dataset]:
 
 
 def require_whole(dataset: Dataset) -> None:
-    """Raise if an element holds fewer bytes than it declares, which pydicom lets pass."""
+    """Raise if an element is shorter than it declares, or an item has swallowed the next; pydicom lets both pass."""
     for element in dataset.values():
+        # Zeros read as empty elements of group 0. Only a file's own end may be padded with them.
+        if element.tag.group == ITEM_GROUP or (element.tag == 0 and not isinstance(dataset, FileDataset)):
+            raise ValueError("an item of a sequence has no end")
         if isinstance(element, RawDataElement) and len(element.value or b"") < element.length != UNDEFINED_LENGTH:
             raise ValueError(f"element {element.tag} ends early")

@@ -76,7 +76,7 @@ def _open(file: Path) -> Dataset:
     require_whole(dataset)
     if "StructureSetROISequence" not in dataset and (modality := code(dataset, "Modality")) not in ("", "RTSTRUCT"):
         raise InputError(f"{file} is of modality {modality!r}, not a structure set. Give an RTSTRUCT.")
-    if "ROIContourSequence" not in dataset and "RTROIObservationsSequence" not in dataset:
+    if "ROIContourSequence" not in dataset:
         raise ValueError("it has no ROI Contour Sequence")
     return dataset
 

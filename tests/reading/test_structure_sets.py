@@ -71,6 +71,19 @@ def test_a_file_cut_anywhere_is_refused(export, tmp_path, undefined_length):
             read_structures(file)
 
 
+@pytest.mark.parametrize("garbage", [b"\x11\x22\x33\x44", bytes(16)])
+def test_a_contour_whose_end_mark_is_garbled_does_not_swallow_the_next(export, tmp_path, garbage):
+    contours = export.squares([0, 3, 6])
+    for contour in contours:
+        contour.is_undefined_length_sequence_item = True
+    (file,) = export.save(tmp_path, export.structure_set([("A", contours)]), ct=False)
+    content = file.read_bytes()
+    end = content.index(b"\xfe\xff\x0d\xe0")
+    file.write_bytes(content[:end] + garbage + content[end + len(garbage) :])
+    with pytest.raises(InputError, match="damaged"):
+        read_structures(file)
+
+
 def test_too_many_points_are_refused(export, tmp_path, monkeypatch):
     monkeypatch.setattr(structure_set, "MAX_POINTS", 7)
     with pytest.raises(InputError, match="limit of 7 contour points"):
