@@ -36,7 +36,7 @@ def _opened(path: Path) -> Iterator[tuple[sitk.ImageFileReader, Grid]]:
             raise ValueError("it is not a 3D image with one value a voxel")
         a, b, c = map(triple, np.reshape(image.GetDirection(), (3, 3)).T[::-1])
         yield image, Grid(shape3(image.GetSize()[::-1]), triple(image.GetSpacing()[::-1]), image.GetOrigin(), (a, b, c))
-    except (RuntimeError, ValueError, EOFError, BadGzipFile, IsalError) as error:
+    except (RuntimeError, ValueError, EOFError, BadGzipFile, IsalError) as error:  # type: ignore[misc]
         cause = str(error).strip().splitlines()[-1].rstrip(".")
         raise InputError(f"{path} cannot be read: {cause}. Export it again as NIfTI, NRRD or MHA.") from error
 
