@@ -14,6 +14,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, RTDoseStorage, R
 from nnunet_pelvic import __version__
 from nnunet_pelvic.case import Case
 from nnunet_pelvic.dicom.ct import CtSeries
+from nnunet_pelvic.dicom.structure_set_header import item
 from nnunet_pelvic.dicom.write_structure_set import write_structure_set
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import new_folder
@@ -66,28 +67,26 @@ def _decimals(values: ArrayLike) -> list[str]:
 
 
 def _study(name: str, content: str) -> Dataset:
-    study = Dataset()
-    study.update({
-        "SpecificCharacterSet": "ISO_IR 192", "PatientName": "SYNTHETIC^PHANTOM", "PatientID": name,
-        "PatientBirthDate": "", "PatientSex": "O", "QualityControlSubject": "YES",
-        "StudyInstanceUID": _uid(name, content), "StudyDate": "20200101", "StudyTime": "120000", "StudyID": "1",
-        "StudyDescription": "Synthetic phantom, not a patient", "AccessionNumber": "", "ReferringPhysicianName": "",
-        "FrameOfReferenceUID": _uid(name, content, "frame"), "PositionReferenceIndicator": "",
-        "Manufacturer": "nnunet-pelvic", "SoftwareVersions": __version__,
-    })  # fmt: skip
-    return study
+    return item(
+        SpecificCharacterSet="ISO_IR 192", PatientName="SYNTHETIC^PHANTOM", PatientID=name,
+        PatientBirthDate="", PatientSex="O", QualityControlSubject="YES",
+        StudyInstanceUID=_uid(name, content), StudyDate="20200101", StudyTime="120000", StudyID="1",
+        StudyDescription="Synthetic phantom, not a patient", AccessionNumber="", ReferringPhysicianName="",
+        FrameOfReferenceUID=_uid(name, content, "frame"), PositionReferenceIndicator="",
+        Manufacturer="nnunet-pelvic", SoftwareVersions=__version__,
+    )  # fmt: skip
 
 
 def _images(study: Dataset, volume: Volume, sop_class: str, modality: str) -> Dataset:
     """What CT and dose have in common."""
     grid, series = volume.grid, deepcopy(study)
-    series.update({
-        "SOPClassUID": sop_class, "Modality": modality, "SeriesInstanceUID": _uid(study.StudyInstanceUID, modality),
-        "SeriesDescription": f"Synthetic {modality}", "SliceThickness": _decimals(grid.spacing[0]),
-        "ImageOrientationPatient": _decimals([grid.axes[2], grid.axes[1]]), "PixelSpacing": _decimals(grid.spacing[1:]),
-        "Rows": grid.shape[1], "Columns": grid.shape[2], "SamplesPerPixel": 1, "PixelRepresentation": 0,
-        "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": 16, "BitsStored": 16, "HighBit": 15,
-    })  # fmt: skip
+    series.update(item(
+        SOPClassUID=sop_class, Modality=modality, SeriesInstanceUID=_uid(study.StudyInstanceUID, modality),
+        SeriesDescription=f"Synthetic {modality}", SliceThickness=_decimals(grid.spacing[0]),
+        ImageOrientationPatient=_decimals([grid.axes[2], grid.axes[1]]), PixelSpacing=_decimals(grid.spacing[1:]),
+        Rows=grid.shape[1], Columns=grid.shape[2], SamplesPerPixel=1, PixelRepresentation=0,
+        PhotometricInterpretation="MONOCHROME2", BitsAllocated=16, BitsStored=16, HighBit=15,
+    ))  # fmt: skip
     return series
 
 
@@ -102,10 +101,10 @@ def _save(image: Dataset, number: int, corner: ArrayLike, pixels: bytes, folder:
 
 def _write_ct(ct: Volume, study: Dataset, position: str, folder: Path) -> None:
     image = _images(study, ct, CTImageStorage, "CT")
-    image.update({
-        "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"], "SeriesNumber": 1, "AcquisitionNumber": 1, "KVP": 120,
-        "PatientPosition": position, "BodyPartExamined": "WHOLEBODY", "RescaleIntercept": LOWEST_HU, "RescaleSlope": 1,
-    })  # fmt: skip
+    image.update(item(
+        ImageType=["ORIGINAL", "PRIMARY", "AXIAL"], SeriesNumber=1, AcquisitionNumber=1, KVP=120,
+        PatientPosition=position, BodyPartExamined="WHOLEBODY", RescaleIntercept=LOWEST_HU, RescaleSlope=1,
+    ))  # fmt: skip
     for k, plane in enumerate(ct.array):
         pixels = (plane.astype(np.int32) - LOWEST_HU).clip(0).astype("<u2").tobytes()
         _save(image, k + 1, ct.grid.to_patient((k, 0, 0)), pixels, folder, "CT")
@@ -115,10 +114,10 @@ def _write_dose(dose: Volume, study: Dataset, folder: Path) -> None:
     image, plan = _images(study, dose, RTDoseStorage, "RTDOSE"), Dataset()
     plan.ReferencedSOPClassUID, plan.ReferencedSOPInstanceUID = RTPlanStorage, _uid(study.StudyInstanceUID, "plan")
     gy_per_unit = round(float(dose.array.max()) / 65000 + 1e-6, 6)
-    image.update({
-        "SeriesNumber": 3, "OperatorsName": "", "NumberOfFrames": dose.grid.shape[0],
-        "FrameIncrementPointer": Tag("GridFrameOffsetVector"), "GridFrameOffsetVector": _decimals(dose.grid.planes),
-        "DoseUnits": "GY", "DoseType": "PHYSICAL", "DoseSummationType": "PLAN", "DoseGridScaling": gy_per_unit,
-        "ReferencedRTPlanSequence": [plan],
-    })  # fmt: skip
+    image.update(item(
+        SeriesNumber=3, OperatorsName="", NumberOfFrames=dose.grid.shape[0],
+        FrameIncrementPointer=Tag("GridFrameOffsetVector"), GridFrameOffsetVector=_decimals(dose.grid.planes),
+        DoseUnits="GY", DoseType="PHYSICAL", DoseSummationType="PLAN", DoseGridScaling=gy_per_unit,
+        ReferencedRTPlanSequence=[plan],
+    ))  # fmt: skip
     _save(image, 1, dose.grid.origin, (dose.array / gy_per_unit).round().astype("<u2").tobytes(), folder, "RD")

@@ -66,12 +66,12 @@ def missing(slices: Sequence[Slice]) -> str | None:
 
 def doubt(slices: Sequence[Slice], *, interrupted: bool) -> str | None:
     """A reason to think that the series may go on beyond its ends. A person can overrule it."""
-    if any(s.frames > 1 for s in slices) and len(slices) == 1:
-        return None
     announced = max(s.announced or 0 for s in slices)
     numbers = {s.number for s in slices if s.number is not None}
     if announced > len(slices):
         return f"its headers announce {announced} images, and {len(slices)} have come"
+    if len(slices) == 1 and slices[0].frames > 1:
+        return None
     if interrupted:
         return "its transfer broke off, and has not been repeated"
     if len(numbers) > 1 and min(numbers) > 1:

@@ -61,7 +61,7 @@ class Intake:
                 return SUCCESS
             image = _identify(dataset)
         except Exception:  # pydicom has no one error for damaged data
-            log.warning("Refused an object from %s whose header cannot be read.", transfer.sender)
+            log.warning("Refused an object from %s whose header is damaged or lacks a UID.", transfer.sender)
             transfer.spoilt = True
             return NOT_UNDERSTOOD
         try:
@@ -143,8 +143,10 @@ def _measure(image: Slice, dataset: Dataset, size: int, max_bytes: float) -> Sli
     if max(size, 2 * frames * dataset.Rows * dataset.Columns) > max_bytes:
         raise ValueError("too large")
     position = None
+    counts = [_number(dataset, keyword) or 0 for keyword in ("ImagesInAcquisition", "NumberOfSeriesRelatedInstances")]
     if dataset.SOPClassUID == EnhancedCTImageStorage:
         position = float(_number(dataset, "ConcatenationFrameOffsetNumber") or 0)
+        counts = [_number(dataset, "InConcatenationTotalNumber") or 1 + ("ConcatenationUID" in dataset)]
     elif "LOCALIZER" not in (dataset.get("ImageType") or ()):
         along_row, along_column = np.array(dataset.ImageOrientationPatient, float).reshape(2, 3)
         corner = np.asarray_chkfinite(dataset.ImagePositionPatient, float)
@@ -155,7 +157,6 @@ def _measure(image: Slice, dataset: Dataset, size: int, max_bytes: float) -> Sli
     scale = [_number(dataset, keyword) for keyword in ("RescaleSlope", "RescaleIntercept")]
     placement = [np.array(dataset.get(keyword) or (), float).round(3).tolist() for keyword in _PLACEMENT]
     number = _number(dataset, "InstanceNumber")
-    counts = (_number(dataset, keyword) or 0 for keyword in ("ImagesInAcquisition", "NumberOfSeriesRelatedInstances"))
     return replace(
         image,
         content=digest(pixels, scale, placement, dataset.get("FrameOfReferenceUID")),

@@ -10,6 +10,7 @@ from typing import Any
 from pydicom import uid
 from pydicom.pixels import get_decoder
 from pynetdicom import AE, AllStoragePresentationContexts, Association, evt
+from pynetdicom.pdu_primitives import A_RELEASE
 from pynetdicom.presentation import PresentationContext
 
 from nnunet_pelvic.errors import InputError
@@ -21,7 +22,7 @@ SUCCESS, OUT_OF_RESOURCES, NOT_UNDERSTOOD, NOT_AUTHORISED = 0x0000, 0xA700, 0xC0
 TIMEOUT_S = 60
 PDU_BYTES = 2**20  # also the room for all that is not an object
 VERIFICATION = "1.2.840.10008.1.1"
-PLAIN_SYNTAXES = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
+PLAIN_SYNTAXES: list[str | uid.UID] = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
 LOSSLESS_SYNTAXES = [
     uid.ExplicitVRBigEndian, uid.RLELossless, uid.JPEGLosslessSV1, uid.JPEGLossless, uid.JPEGLSLossless,
     uid.JPEG2000Lossless,
@@ -35,7 +36,8 @@ class Unreachable(InputError):
 class _Context(ssl.SSLContext):
     def wrap_socket(self, sock: socket.socket, *args: Any, **options: Any) -> ssl.SSLSocket:
         # A server shakes hands in the connection's own thread, where a silent client holds up nobody else.
-        return super().wrap_socket(sock, *args, do_handshake_on_connect=not options.get("server_side"), **options)
+        options["do_handshake_on_connect"] = not options.get("server_side")
+        return super().wrap_socket(sock, *args, **options)
 
 
 def tls_context(tls: Tls | None, *, incoming: bool) -> ssl.SSLContext | None:
@@ -134,8 +136,8 @@ def listening(
         finally:
             allow_one_object(event)
 
-    def on_message(event: evt.Event) -> None:
-        if type(event.primitive).__name__ == "A_RELEASE":
+    def on_message(event: Any) -> None:
+        if isinstance(event.primitive, A_RELEASE):
             released(event.assoc)
 
     # pynetdicom swallows errors in `on_request`, so it checks the titles too.

@@ -13,10 +13,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydicom import Dataset, dcmread
 from pynetdicom import Association, build_context
-from pynetdicom.sop_class import StudyRootQueryRetrieveInformationModelFind as FIND
-from pynetdicom.sop_class import StudyRootQueryRetrieveInformationModelMove as MOVE
 from pynetdicom.status import code_to_category
 
+from nnunet_pelvic.dicom.structure_set_header import item
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import PARTIAL_PREFIX
 from nnunet_pelvic.service import network
@@ -26,6 +25,7 @@ from nnunet_pelvic.work import track
 
 log = logging.getLogger(__name__)
 
+FIND, MOVE = "1.2.840.10008.5.1.4.1.2.2.1", "1.2.840.10008.5.1.4.1.2.2.2"  # study root
 PREFIXES = {"CT": "CT", "RTSTRUCT": "RS", "RTPLAN": "RP", "RTDOSE": "RD"}
 MOVE_WAIT_S = 900  # some archives say nothing until a whole series has gone
 UIDS_A_MOVE = 100
@@ -107,11 +107,13 @@ class _Inbox:
         self.config = config
         self.wanted: dict[tuple[str, str], Path] = {}  # by patient ID and SOP Instance UID
         self.trouble: OSError | None = None
+        self.strangers = 0
 
     def store(self, association: Association, content: bytes) -> int:
         header = dcmread(BytesIO(content), stop_before_pixels=True)
         path = self.wanted.get((_text(header, "PatientID"), _text(header, "SOPInstanceUID")))
         if path is None:
+            self.strangers += 1
             return network.NOT_AUTHORISED
         try:
             require_room(path.parent, len(content), self.config.min_free_gb)
@@ -127,10 +129,9 @@ def _text(dataset: Dataset, keyword: str) -> str:
 
 
 def _query(level: str, **keys: str | list[str]) -> Dataset:
-    query = Dataset()
+    query = item(QueryRetrieveLevel=level, **keys)
     if not str(keys).isascii():
         query.SpecificCharacterSet = "ISO_IR 192"
-    query.update({"QueryRetrieveLevel": level, **keys})
     return query
 
 
@@ -196,6 +197,7 @@ def _pull_patient(patient_id: str, folder: Path, inbox: _Inbox) -> Pulled:
             series = list(_series(association, patient_id))
             files = {uid: name for _, names in series for uid, name in names.items()}
             needed, failure = absent(files), ""
+            inbox.strangers = 0
             inbox.wanted = {(patient_id, uid): staging / name for uid, name in files.items()}
             for keys, names in series:
                 uids = absent(names)
@@ -220,6 +222,8 @@ def _pull_patient(patient_id: str, folder: Path, inbox: _Inbox) -> Pulled:
     objects = Counter(modality for name in files.values() for modality in PREFIXES if name[:2] == PREFIXES[modality])
     if not files:
         problem = "The archive has no CT or RT object under this ID. Check it, and its leading zeros."
+    elif inbox.strangers and absent(files):
+        problem = "The archive sent objects with another patient ID or UID than it had listed. Correct the study there."
     elif lost := len(absent(files)):
         problem = (
             f"{lost} of {len(files)} objects did not come{failure}. Check that the archive sends {config.ae_title} to "

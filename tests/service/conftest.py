@@ -84,9 +84,14 @@ class Clinic:
     def spawn_node(self, *arguments):
         """The real command line in a process of its own, once it listens. It logs to ``node.log``."""
         log = self.folder / "node.log"
+        # With compiled modules kept, a restart takes half as long.
+        environment = os.environ | {
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(self.folder.parent / "pyc"),
+        }
         with log.open("a") as file:
             starts = log.read_text().count("Listening")
-            process = self.spawn(sys.executable, LIGHT_NODE, "serve", *arguments, stderr=file)
+            process = self.spawn(sys.executable, LIGHT_NODE, "serve", *arguments, stderr=file, env=environment)
         self.until(lambda: log.read_text().count("Listening") > starts or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         return process

@@ -40,12 +40,12 @@ def orthanc(clinic):
 
 def objects(folder):
     datasets = map(dcmread, filter(lambda path: path.is_file(), folder.rglob("*")))
-    return {dataset.SOPInstanceUID: dataset.get("PixelData") for dataset in datasets}
+    return {dataset.SOPInstanceUID: dataset.get("PixelData") for dataset in datasets if dataset.Modality != "RTIMAGE"}
 
 
 def test_real_patients_come_whole_from_orthanc(clinic, orthanc, data, cli):
-    sources = [data / "pelvis-raystation-a", data / "pelvis-raystation-b", data / "eclipse-breast-dvh"]
-    ids = [dcmread(next(source.rglob("*.dcm"))).PatientID for source in sources]
+    sources = [data / "pelvis-raystation-a", data / "pelvis-raystation-b", data / "oncentra-phantom"]
+    ids = ["Pelvic-Ref-002", "Pelvic-Ref-003", "999999"]
     config, output = orthanc(*sources), clinic.folder / "cohort"
     (patients := clinic.folder / "ids.txt").write_text("\n".join(ids))
     outcome = cli("pull", patients, "--from", config.archive, "--port", clinic.port, "-o", output)
@@ -55,6 +55,11 @@ def test_real_patients_come_whole_from_orthanc(clinic, orthanc, data, cli):
         assert objects(next(output.glob(f"{patient}*"))) == objects(source)
     pelvises = [case for case in find_cases(output).cases if case.name.startswith("Pelvic")]
     assert [(case.grid().shape[0], bool(case.structures())) for case in pelvises] == [(163, True), (145, True)]
+
+
+def test_a_study_that_mixes_two_patient_ids_is_not_fetched(clinic, orthanc, data):
+    (result,) = pull(["id"], clinic.folder / "cohort", orthanc(data / "eclipse-breast-dvh"))
+    assert "another patient ID" in result.problem and not result.folder.exists()
 
 
 def test_ids_match_exactly_and_one_unknown_patient_stops_nobody(clinic, orthanc):
@@ -124,3 +129,8 @@ def test_lists_that_could_fetch_the_wrong_patient_are_refused(tmp_path, text, me
     (file := tmp_path / "ids.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_patient_ids(file)
+
+
+def test_an_id_that_looks_like_a_heading_hides_no_id_above_it(tmp_path):
+    (file := tmp_path / "ids.txt").write_text("007\nid\n008")
+    assert read_patient_ids(file) == ["007", "id", "008"]
