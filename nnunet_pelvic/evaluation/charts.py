@@ -53,8 +53,8 @@ def new_figure(height: float) -> Figure:
 
 
 def address(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    buffer, frame = io.BytesIO(), figure.bbox_inches.padded(0.02, 0.08)
+    figure.savefig(buffer, format="svg", dpi=150, bbox_inches=frame, metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -183,4 +183,4 @@ def _box(panel: Axes, values: np.ndarray, y: float, height: float, color: str) -
     panel.plot([finite.min(), finite.max()], [y, y], color=color, linewidth=0.6)
     panel.add_patch(Rectangle((low, y - height / 2), high - low, height, fc=f"{color}33", ec=color, linewidth=0.7))
     panel.plot([middle, middle], [y - height / 2, y + height / 2], color=color, linewidth=1.6, solid_capstyle="butt")
-    panel.plot(finite, np.full(len(finite), y), "o", color=color, markersize=2.2, alpha=0.7, mew=0)
+    panel.plot(finite, np.full(len(finite), y), "o", color=color, markersize=3, alpha=0.6, mew=0)

@@ -15,6 +15,7 @@ from nnunet_pelvic.evaluation.ratings import read_ratings
 from nnunet_pelvic.evaluation.results import (
     BAD_PREDICTION,
     BAD_REFERENCE,
+    IDENTICAL,
     NOT_COMPARED,
     NOT_IN_REFERENCE,
     SKIPPED,
@@ -34,6 +35,11 @@ log = logging.getLogger(__name__)
 
 OUTPUTS = ("metrics.csv", "notes.csv", "dvh.csv", "summary.csv", "tests.csv", "observers.csv", "report.html")
 MAX_TOLERANCE_MM = 100
+ROI_WARNINGS = {
+    NOT_COMPARED: "these reference ROIs were not compared",
+    NOT_IN_REFERENCE: "these predicted ROIs have no reference",
+    IDENTICAL: "these predictions are identical to the reference (if they are copies of it, see --suffix)",
+}
 
 
 def evaluate(
@@ -180,8 +186,9 @@ def _require_scores(scores: list[Score], notes: list[Note], pairs: list[Pair], r
 
 
 def _warn(notes: list[Note]) -> None:
-    for note in (note for note in notes if note.kind not in (NOT_COMPARED, NOT_IN_REFERENCE, SKIPPED)):
-        log.warning("%s", note)
-    for kind, side in ((NOT_COMPARED, "Reference"), (NOT_IN_REFERENCE, "Predicted")):
-        if unused := dict.fromkeys(note.detail for note in notes if note.kind == kind):
-            log.warning("%s ROIs that were not compared, in some or all cases: %s.", side, name_some(unused, 20))
+    for note in notes:
+        if note.kind not in (*ROI_WARNINGS, SKIPPED):
+            log.warning("%s", note)
+    for kind, text in ROI_WARNINGS.items():
+        if rois := dict.fromkeys(note.detail for note in notes if note.kind == kind):
+            log.warning("In some or all cases, %s: %s.", text, name_some(rois, 20))

@@ -6,15 +6,16 @@ the elements that the two surfaces do not share are looked up, in a k-d tree. Th
 """
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from math import inf
+from types import ModuleType
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
-from surface_distance import lookup_tables
+from pykdtree.kdtree import KDTree
 
-from nnunet_pelvic.geometry.grid import Triple
 from nnunet_pelvic.geometry.volume import Mask
 
 TG132_DSC = 0.8
@@ -82,7 +83,7 @@ class _Elements:
 
     @cached_property
     def tree(self) -> KDTree:
-        return KDTree(self.points, leafsize=32, balanced_tree=False, compact_nodes=False)
+        return KDTree(self.points)
 
     def distances_to(self, other: "_Elements", limit: float = inf) -> NDArray[np.float64]:
         """From each element to the nearest of `other`'s; infinite beyond `limit`."""
@@ -93,9 +94,22 @@ class _Elements:
         return distances
 
 
+@cache
+def _library_tables() -> ModuleType:
+    """surface-distance's own tables. Importing the package would load SciPy, which takes longer than scoring a case."""
+    package = find_spec("surface_distance")
+    spec = PathFinder.find_spec("lookup_tables", package.submodule_search_locations) if package else None
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError("surface-distance is not installed")
+    spec.loader.exec_module(tables := module_from_spec(spec))
+    return tables
+
+
 @lru_cache(maxsize=256)
-def _areas(spacing: Triple) -> NDArray[np.float64]:
-    return lookup_tables.create_table_neighbour_code_to_surface_area(spacing)
+def _sizes(spacing: tuple[float, ...]) -> NDArray[np.float64]:
+    """For each arrangement of the voxels around a corner, the area (3D) or length (2D) that it stands for."""
+    size = "surface_area" if len(spacing) == 3 else "contour_length"
+    return getattr(_library_tables(), f"create_table_neighbour_code_to_{size}")(spacing)
 
 
 class Boundary:
@@ -112,11 +126,11 @@ class Boundary:
         around = np.concatenate([[-grid.thicknesses[0]], grid.planes, [grid.planes[-1] + grid.thicknesses[-1]]])
         codes, index, places = self._mixed(cubes, 0xFF)
         gaps, gap_of = np.unique(np.diff(around).round(9), return_inverse=True)
-        areas = np.array([_areas((gap, *grid.spacing[1:])) for gap in gaps])[gap_of[index[:, 0]], codes]
+        areas = np.array([_sizes((gap, *grid.spacing[1:])) for gap in gaps])[gap_of[index[:, 0]], codes]
         self.surface = _Elements(self._points(index, (around[:-1] + around[1:]) / 2), areas, places)
 
         codes, index, places = self._mixed(squares[1:-1], 0xF)
-        lengths = lookup_tables.create_table_neighbour_code_to_contour_length(grid.spacing[1:])[codes]
+        lengths = _sizes(grid.spacing[1:])[codes]
         self.outline = _Elements(self._points(index, np.arange(grid.shape[0]) * SLICES_APART_MM), lengths, places)
         self.outline_slices = index[:, 0]
 
@@ -132,6 +146,8 @@ class Boundary:
     def slices_far_from(self, other: "Boundary", in_plane: NDArray) -> set[int]:
         """Where the outline is far both from the other outline of that slice and from the other surface."""
         far = in_plane >= DEVIATION_MM - ROUNDING_MM
+        if not far.any():
+            return set()
         slices = self.outline_slices[far]
         points = np.column_stack([self.mask.grid.planes[slices], self.outline.points[far, 1:]])
         distances = other.surface.tree.query(points, distance_upper_bound=DEVIATION_MM - ROUNDING_MM)[0]

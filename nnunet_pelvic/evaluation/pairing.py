@@ -80,7 +80,7 @@ def pair_cases(
     if not pairs:
         raise InputError(f"{reference} holds no structure set or masks. Give the reference contours.")
 
-    for name, (path, _) in zip(names, models, strict=True):
+    for name, (path, suffix) in zip(names, models, strict=True):
         offered = [case for case in found[path.resolve()].cases if case.has_structures]
         if not offered:
             raise InputError(f"{path} holds no structure set, masks or label files. Give the predicted contours.")
@@ -93,6 +93,8 @@ def pair_cases(
                 f"({name_some(c.name for c in pairs)}). An RTSTRUCT must refer to the reference's CT or frame of "
                 "reference; masks and label files must bear the name of the reference's case (see --pseudonyms)."
             )
+        if path.is_file() and reference.is_dir() and not suffix:
+            _require_other_file(next(iter(matches)), path)
         for case, pair in pairs.items():
             if (match := matches.get(case)) is None:
                 notes.append(Note(NO_PREDICTION, f"{path} has no prediction for this scan.", case.name, name))
@@ -104,6 +106,15 @@ def pair_cases(
         notes += [Note(NO_REFERENCE, f"{case.path} belongs to no reference case.", model=name) for case in spare]
     endings = {name: suffix for name, (_, suffix) in zip(names, models, strict=True)}
     return Pairing(list(pairs.values()), endings, [found[path.resolve()] for path in predictions], notes)
+
+
+def _require_other_file(reference: CaseSource, prediction: Path) -> None:
+    """A prediction saved into the patient's folder is the newest structure set there, and so may pass for the truth."""
+    if (file := reference.structure_set_file()) and file.samefile(prediction):
+        raise InputError(
+            f"{prediction} would be both the prediction and the reference. Give the reference's RTSTRUCT file, or "
+            "choose it with --structure-set; for two sets inside one file, use --suffix."
+        )
 
 
 def _contradict(a: CaseSource, b: CaseSource) -> bool:

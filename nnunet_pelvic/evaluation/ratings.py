@@ -105,6 +105,8 @@ def _rating(row: Row, unnamed: str, keys: dict[tuple[str, str, str], Row]) -> Ra
             f"{row.where} rates one of several contour sets, and only the review page's key says which. "
             f"Pass its file (NAME{KEY_SUFFIX}, beside the page) with --key."
         )
+    elif row["review"]:
+        case = f"{case} of {row['review']}"  # every page numbers its cases from 1
     stage = _choice(row, "stage", STAGES) if row["stage"] else 1
     value = _choice(row, "rating", {number: word for number, (word, _) in SCALE.items()})
     return Rating(row["observer"] or unnamed, stage, model, case, row["structure"], value, row["comment"])

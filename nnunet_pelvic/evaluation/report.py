@@ -31,6 +31,7 @@ CAVEATS = {
     results.NO_REFERENCE: "Predictions that belong to no reference case",
     results.NO_DOSE: "Doses that could not be used",
     results.LEFT_OUT: "Files or scans that were left out",
+    results.IDENTICAL: "Predictions that are identical to the reference, and may be copies of it",
     results.DOUBT: "Doubts about which ROI or scan was meant",
 }
 

@@ -108,6 +108,7 @@ NO_REFERENCE = "no reference"
 LEFT_OUT = "left out"
 NO_DOSE = "unusable dose"
 SKIPPED = "skipped"
+IDENTICAL = "identical to the reference"
 DOUBT = "doubt"
 
 

@@ -11,7 +11,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.alignment import Aligner
 from nnunet_pelvic.evaluation.metrics import Boundary, compare
 from nnunet_pelvic.evaluation.pairing import Pair
-from nnunet_pelvic.evaluation.results import BAD_REFERENCE, NO_DOSE, NOT_COMPARED, Note, Score
+from nnunet_pelvic.evaluation.results import BAD_REFERENCE, IDENTICAL, NO_DOSE, NOT_COMPARED, Note, Score
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.work import each
 
@@ -74,6 +74,11 @@ def score_cases(pairs: Sequence[Pair], scorer: Scorer) -> tuple[list[Score], lis
         else:
             scores += result.scores
             notes += [*result.notes, *(Note(NOT_COMPARED, name, case) for name in result.unused)]
+            notes += [
+                Note(IDENTICAL, s.reference_roi or s.structure, case, s.model)
+                for s in result.scores
+                if s.metrics.dsc == 1
+            ]
     return scores, notes, scorer.aligner
 
 

@@ -12,7 +12,7 @@ from nnunet_pelvic.evaluation.pages import box_around
 from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 
 MARGIN_MM = 30
-WINDOW_HU = (-200, 300)
+WINDOW_HU = (-250, 500)
 Layers = Mapping[str, tuple[Mask, Mask | None]]  # reference and prediction, by structure
 
 
