@@ -22,8 +22,10 @@ class Recipe(Table):
     clip_percentiles: tuple[float, float] | None = None
     window_hu: tuple[float, float] | None = None
     shuffle_attention: bool = True
-    deep_supervision: bool = True
+    deep_supervision: bool | None = None
     structure_masks: bool = True
+    output_bias: bool = True
+    frozen_norm_share: float | None = Field(None, ge=0, lt=1)
     learning_rate: PositiveFloat | None = None
     epochs: PositiveInt | None = None
     steps_per_epoch: PositiveInt = 250
@@ -45,6 +47,8 @@ class Recipe(Table):
             raise ValueError("clip_percentiles must be two different values from 0 to 100")
         if self.window_hu and self.window_hu[0] == self.window_hu[1]:
             raise ValueError("window_hu must be two different values")
+        if self.features and any(width % 2 for width in self.features):
+            raise ValueError("features must be even numbers")
         return self
 
 
