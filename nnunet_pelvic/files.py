@@ -1,5 +1,6 @@
 """Atomic output that never replaces a user's file unasked."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -54,3 +55,9 @@ def new_folder(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
             if (path / entry.name).is_dir():
                 shutil.rmtree(path / entry.name)
             entry.replace(path / entry.name)
+
+
+def write_json(path: Path, content: object) -> None:
+    """Replace a file of our own in one step."""
+    with new_file(path, overwrite=True) as partial:
+        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")

@@ -57,3 +57,13 @@ def each(
                 yield running.popleft().result()
 
     return track(results(), description, len(items))
+
+
+def every(job: Callable[[T], R], items: Sequence[T], description: str, *, workers: int | None = None) -> list[R]:
+    """Like `each`, for work that cannot go on without one of its items."""
+    results = []
+    for _, result in each(job, items, description, workers=workers):
+        if isinstance(result, InputError):
+            raise result
+        results.append(result)
+    return results

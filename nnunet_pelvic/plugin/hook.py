@@ -17,6 +17,7 @@ PROVIDED = {
     "PelvicSATrainer": "nnunet_pelvic.trainers.pelvic",
     "ResUNet3DTrainer": "nnunet_pelvic.trainers.resunet",
     "PelvicPlanner": "nnunet_pelvic.plans.planner",
+    "PelvicPlannerSmall": "nnunet_pelvic.plans.planner",
     "PelvicPreprocessor": "nnunet_pelvic.plugin.preprocessor",
     "PelvicIO": "nnunet_pelvic.plugin.reader",
     "OverlapLabelManager": "nnunet_pelvic.plugin.labels",
