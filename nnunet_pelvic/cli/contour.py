@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nnunet_pelvic.cli import options as shared
+from nnunet_pelvic.errors import InputError
+
+
+def command(
+    source: Annotated[Path, Argument(metavar="INPUT", help="One patient or many: DICOM, a zip, or CT images.")],
+    model: Annotated[Path, Option("-m", "--model", help="A model folder or a package.")],
+    output: Annotated[Path, Option("-o", "--output", help="Gets a folder for each patient.")],
+    cut_above: Annotated[str | None, Option(metavar="ROI", help="Cut open-ended structures 2 cm above it.")] = None,
+    add: Annotated[bool, Option("--add", help="Add to a copy of the patient's structure set.")] = False,
+    keyholes: shared.Keyholes = False,
+    verify: shared.Verify = False,
+    fold: Annotated[list[str] | None, Option(help="Use this fold. Repeatable.  [default: all finished]")] = None,
+    exact: Annotated[bool, Option("--exact", help="Compute just as nnUNetv2_predict --disable_tta does.")] = False,
+    force: Annotated[bool, Option("--force", help="Contour scans that seem to be of another site.")] = False,
+    orientation: Annotated[str, Option(help="How another project's model had its images stored.")] = "LPS",
+    series: shared.SeriesChoice = None,
+    structure_set: shared.StructureSetChoice = None,
+    device: shared.Device = None,
+    slurm: shared.UseSlurm = False,
+    slurm_minutes: shared.SlurmMinutes = 1440,
+    slurm_option: shared.SlurmOptions = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Contour CTs: an RTSTRUCT for each, or a mask folder for NIfTI."""
+    from nnunet_pelvic.cluster import Slurm
+    from nnunet_pelvic.inference.contour import Options, contour, describe_failures
+    from nnunet_pelvic.inference.on_slurm import contour_on_slurm
+
+    options = Options(
+        device=device,
+        exact=exact,
+        orientation=orientation.upper(),
+        folds=fold or (),
+        series=series,
+        structure_set=structure_set,
+        cut_above=cut_above,
+        add=add,
+        keyholes=keyholes,
+        verify=verify,
+        force=force,
+    )
+    if slurm:
+        queue = Slurm.from_text(slurm_minutes, slurm_option or ())
+        results = contour_on_slurm(source, model, output, options, queue, overwrite=overwrite)
+    else:
+        results = contour(source, model, output, options, overwrite=overwrite)
+    for result in results:
+        if result.folder:
+            print(result.folder)
+    if any(result.error for result in results):
+        raise InputError(describe_failures(results))

@@ -1,0 +1,186 @@
+"""Contours one patient or a cohort, and writes a folder for each."""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnunet_pelvic.case import Case
+from nnunet_pelvic.cohort.find import CaseSource, find_cases
+from nnunet_pelvic.cohort.mask_folder import write_mask_folder
+from nnunet_pelvic.dicom.write_structure_set import write_structure_set
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.files import new_folder, require_free, write_json
+from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.inference.delineate import Delineation, delineate
+from nnunet_pelvic.inference.loading import load_model
+from nnunet_pelvic.inference.model import Model
+from nnunet_pelvic.inference.quality import Quality
+from nnunet_pelvic.inference.segment import Segmenter, Settings
+from nnunet_pelvic.structures.names import plain
+from nnunet_pelvic.work import each
+
+log = logging.getLogger(__name__)
+
+RTSTRUCT_FILE = "rtstruct.dcm"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case: its `folder` and `quality`, or the `error` that kept it from being contoured."""
+
+    case: str
+    folder: Path | None = None
+    quality: Quality | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    """Attributes:
+    folds: The folds of a model folder to use; by default, all that are finished.
+    series: Of a patient's several CTs, the one with this description, number or UID.
+    structure_set: Of several structure sets, the one for `cut_above` and `add`.
+    cut_above: An ROI of the patient's; structures whose top is an open end are cut 2 cm above it.
+    add: Whether to add the structures to a copy of the patient's structure set.
+    keyholes: Whether to join holes to their outer contour instead of nesting them.
+    verify: Whether to read each RTSTRUCT back through rt-utils.
+    force: Whether to contour scans that seem to be of another body site.
+    """
+
+    folds: Sequence[int | str] = ()
+    series: str | None = None
+    structure_set: str | None = None
+    cut_above: str | None = None
+    add: bool = False
+    keyholes: bool = False
+    verify: bool = False
+    force: bool = False
+
+
+def find_scans(source: Path | str, options: Options) -> list[CaseSource]:
+    """The cases that have a CT. What was left out is logged."""
+    cohort = find_cases(source, series=options.series, structure_set=options.structure_set)
+    if not (scans := [case for case in cohort.cases if case.has_ct]):
+        raise InputError(" ".join([f"{source} holds no CT to contour. Export the CT series.", *cohort.problems[:3]]))
+    for problem in cohort.problems:
+        log.warning("%s", problem)
+    return scans
+
+
+def contour(
+    source: Path | str,
+    model: Model | Path | str,
+    output: Path | str,
+    options: Options | None = None,
+    *,
+    only: Collection[str] | None = None,
+    overwrite: bool = False,
+) -> list[Result]:
+    """Write ``output/<case>/`` with an RTSTRUCT (a mask folder if the CT is not DICOM) and the quality flags.
+
+    A case that fails does not stop the others; `InputError` is raised only if none succeeds. The next case is read,
+    and the last one written, while the network works.
+
+    Args:
+        source: A DICOM export, a zip, mask folders or CT images.
+        model: A model folder, a package, or what `load_model` gave.
+        only: The names of the cases to contour, if not all.
+    """
+    options, output = options or Options(), Path(output)
+    scans = [scan for scan in find_scans(source, options) if only is None or scan.name in only]
+    segmenter = Segmenter(load_model(model, folds=options.folds), options)
+
+    def read(scan: CaseSource) -> tuple[Volume, Mask | None, float]:
+        began, folder = time.perf_counter(), output / scan.name
+        if scan.path.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{folder} is the patient's own folder. Choose another output.")
+        require_free(folder, overwrite=overwrite)
+        ct = scan.ct()
+        return ct, _target(scan, ct, options.cut_above) if options.cut_above else None, time.perf_counter() - began
+
+    def write(scan: CaseSource, ct: Volume, delineation: Delineation, seconds: float) -> Result:
+        try:
+            quality = _write(scan, ct, delineation, output / scan.name, options, seconds, overwrite)
+        except InputError as error:
+            return _failure(scan, error)
+        log.info("%s", "\n  ".join([f"{scan.name}: contoured in {quality.seconds:.1f} s", *quality.messages]))
+        return Result(scan.name, output / scan.name, quality)
+
+    results: list[Result] = []
+    with ThreadPoolExecutor(1) as writer:
+        writing: list[Future[Result]] = []
+        for scan, loaded in each(read, scans, "Contouring", workers=1):
+            try:
+                if isinstance(loaded, InputError):
+                    raise loaded
+                (ct, target, reading), began = loaded, time.perf_counter()
+                smooth = scan.series is not None
+                done = delineate(
+                    ct, segmenter, smooth=smooth, position=scan.position, target=target, force=options.force
+                )
+            except InputError as error:
+                results.append(_failure(scan, error))
+                continue
+            seconds = reading + time.perf_counter() - began
+            results += [future.result() for future in writing]
+            writing = [writer.submit(write, scan, ct, done, seconds)]
+        results += [future.result() for future in writing]
+    if all(result.error for result in results):
+        raise InputError(describe_failures(results))
+    return sorted(results, key=lambda result: result.case)
+
+
+def describe_failures(results: Sequence[Result]) -> str:
+    """One paragraph on the cases that failed."""
+    errors = [result.error for result in results if result.error]
+    count = f"{len(errors)} of {len(results)} cases were not contoured. " if len(results) > 1 else ""
+    return count + " ".join(dict.fromkeys(errors))
+
+
+def _failure(scan: CaseSource, error: InputError) -> Result:
+    return Result(scan.name, error=str(error) if scan.name in str(error) else f"{scan.name}: {error}")
+
+
+def _target(scan: CaseSource, ct: Volume, name: str) -> Mask:
+    drawn = [structure for structure in scan.structures() if not structure.shape.empty]
+    matches = [s for s in drawn if s.name == name] or [s for s in drawn if plain(s.name) == plain(name)]
+    if len(matches) != 1 or (mask := matches[0].shape.on(ct.grid)).empty:
+        names = ", ".join(structure.name for structure in drawn) or "none"
+        raise InputError(f"{scan.path} has no single ROI {name!r} to cut above. Name one of its ROIs: {names}.")
+    return mask
+
+
+def _write(
+    scan: CaseSource,
+    ct: Volume,
+    delineation: Delineation,
+    folder: Path,
+    options: Options,
+    seconds: float,
+    overwrite: bool,
+) -> Quality:
+    from nnunet_pelvic.inference.quality_page import draw_quality_page
+
+    began, structures = time.perf_counter(), delineation.structures
+    with new_folder(folder, overwrite=overwrite) as partial:
+        existing = scan.structure_set_file() if options.add else None
+        if options.add and existing is None:
+            raise InputError(f"{scan.path} has no RTSTRUCT to add to. Export it with the CT, or leave --add out.")
+        if scan.series is None:
+            write_mask_folder(Case(scan.name, ct, structures), partial)
+        else:
+            write_structure_set(
+                partial / RTSTRUCT_FILE,
+                scan.series,
+                structures,
+                keyholes=options.keyholes,
+                add_to=existing,
+                verify=options.verify,
+            )
+        draw_quality_page(ct, delineation, partial / "quality.png")
+        quality = delineation.quality.model_copy(update={"seconds": round(seconds + time.perf_counter() - began, 2)})
+        write_json(partial / "quality.json", quality.model_dump(mode="json"))
+    return quality

@@ -1,0 +1,58 @@
+"""Networks run by torch, on a GPU if there is one."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import shape3
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The device of that name, or the best one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Device {name!r} cannot be used here. Leave --device out, or give cpu or cuda.") from error
+    return device
+
+
+def fold_norms(network: nn.Module) -> nn.Module:
+    """Merge each BatchNorm into the convolution before it, in place, for prediction only."""
+    for block in network.eval().modules():
+        if isinstance(block, nn.Sequential):
+            for index, (first, second) in enumerate(pairwise(list(block))):
+                if isinstance(first, nn.Conv3d) and isinstance(second, nn.BatchNorm3d):
+                    block[index], block[index + 1] = fuse_conv_bn_eval(first, second), nn.Identity()
+    return network
+
+
+class TorchEnsemble:
+    """Args:
+    patch: The plans' patch size, of two axes for a 2D network.
+    forward: The plans' transposition from the image's axes to the network's.
+    """
+
+    def __init__(
+        self, networks: Sequence[nn.Module], patch: Sequence[int], forward: Sequence[int], device: torch.device
+    ) -> None:
+        self.flat, self.forward, self.backward = len(patch) == 2, tuple(forward), np.argsort(forward).tolist()
+        self.patch, self.size, self.device = shape3(np.take([1, *patch][-3:], self.backward)), len(networks), device
+        self.layout = torch.channels_last if self.flat else torch.channels_last_3d
+        self.networks = [network.to(device, memory_format=self.layout).eval() for network in networks]  # type: ignore[call-overload]
+
+    @torch.inference_mode()
+    def __call__(self, tile: NDArray, members: int) -> tuple[NDArray, NDArray | None]:
+        x = torch.from_numpy(tile).to(self.device).permute(self.forward)[None]
+        x = (x if self.flat else x[None]).contiguous(memory_format=self.layout)
+        with torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
+            outputs = torch.stack([network(x)[0] for network in self.networks[:members]])
+        outputs = (outputs[:, :, None] if self.flat else outputs).permute(0, 1, *(axis + 2 for axis in self.backward))
+        logits = outputs.mean(0, dtype=torch.float32).contiguous().cpu().numpy()
+        return logits, (outputs > 0).mean(0, dtype=torch.float32).contiguous().cpu().numpy() if members > 1 else None
