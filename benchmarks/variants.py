@@ -1,0 +1,40 @@
+"""Trains one dataset under several recipes, and scores the models."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nnunet_pelvic import paths
+from nnunet_pelvic.evaluation.evaluate import evaluate
+from nnunet_pelvic.evaluation.results import Evaluation
+from nnunet_pelvic.files import write_json
+from nnunet_pelvic.inference.contour import Options, contour
+from nnunet_pelvic.inference.loading import load_model
+from nnunet_pelvic.structures.dataset_info import KEY
+
+MAIN_ORGANS = ("Brainstem", "SpinalCord", "Parotid_L", "Parotid_R", "Bone_Mandible")
+
+
+def variant(dataset_id: int, new_id: int, recipe: Mapping[str, Any], **protocol: Any) -> int:
+    """A copy of a raw dataset with some of its recipe, or other parts of its protocol, changed."""
+    folder = paths.root("nnUNet_raw") / f"Dataset{new_id:03d}_variant"
+    shutil.copytree(paths.raw_dataset(dataset_id), folder)
+    content = json.loads((folder / "dataset.json").read_bytes())
+    content[KEY]["protocol"] |= protocol
+    content[KEY]["protocol"]["recipe"] |= recipe
+    write_json(folder / "dataset.json", content)
+    return new_id
+
+
+def score(model: Path, patients: Path, output: Path, options: Options | None = None) -> Evaluation:
+    """Contour the patients, and compare with their own contours."""
+    loaded = load_model(model)
+    contour(patients, loaded, output / "contours", options or Options(force=True))
+    return evaluate(patients, output / "contours", output / "scores", protocol=loaded.protocol, metrics_only=True)
+
+
+def mean_dsc(evaluation: Evaluation) -> dict[str, float]:
+    return {group.structure: fmean(group.values("dsc")) for group in evaluation.groups}

@@ -1,0 +1,46 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from nnunet_pelvic.cli.options import DatasetId, Device, Minutes, Overwrite, SlurmMinutes, SlurmOptions, UseSlurm
+
+
+class Size(StrEnum):
+    paper = "paper"
+    small = "small"
+
+
+def command(
+    dataset: DatasetId,
+    more_folds: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    size: Annotated[Size, Option(help="The paper's network, or a narrow one that learns on a CPU.")] = Size.paper,
+    folds: Annotated[
+        list[str] | None, Option(metavar="0 1 ..|all", help="all is one model on every case.  [default: five folds]")
+    ] = None,
+    minutes: Minutes = None,
+    base: Annotated[Path | None, Option("--from", metavar="MODEL", help="Fine-tune this model.")] = None,
+    device: Device = None,
+    slurm: UseSlurm = False,
+    slurm_minutes: SlurmMinutes = 1440,
+    slurm_option: SlurmOptions = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Plan, preprocess and train. The last line is the model folder."""
+    if more_folds and not folds:
+        raise BadParameter(f"unexpected argument {more_folds[0]!r}")
+    from nnunet_pelvic.cluster import Slurm
+    from nnunet_pelvic.trainers.train import train
+
+    model = train(
+        dataset,
+        size="small" if size is Size.small else "paper",
+        folds=[*(folds or ()), *(more_folds or ())],
+        minutes=minutes,
+        base=base,
+        device=device,
+        slurm=Slurm.from_text(slurm_minutes, slurm_option or ()) if slurm else None,
+        overwrite=overwrite,
+    )
+    print(model)
