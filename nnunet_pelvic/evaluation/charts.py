@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib import rc_context
@@ -21,7 +22,7 @@ from nnunet_pelvic.evaluation.results import HEADINGS, Evaluation, Score
 WIDTH, TALLEST = 7.2, 8.4  # inches: the text area of A4 and of Letter, less a heading
 MODEL_COLORS = ("#1f5fa8", "#d9730d", "#6f42a8", "#0e8a7d", "#8a6d3b", "#666666")
 PASS, FAIL, INK = "#23854a", "#c2255c", "#1d2733"
-STYLE = {
+STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
     "font.sans-serif": ["Segoe UI", "Helvetica", "Arial", "DejaVu Sans"],
     "font.size": 8,
@@ -62,7 +63,7 @@ def legend(figure: Figure, entries: Sequence[tuple[str, Line2D]], columns: int =
     figure.legend([e[1] for e in entries], [e[0] for e in entries], loc="outside lower center", ncols=columns)
 
 
-def line(color: str, style: str = "-") -> Line2D:
+def line(color: str, style: Literal["-", "--"] = "-") -> Line2D:
     return Line2D([], [], color=color, linestyle=style, linewidth=1.6)
 
 

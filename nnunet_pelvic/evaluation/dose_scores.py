@@ -13,7 +13,7 @@ from nnunet_pelvic.evaluation.alignment import Aligned, Roi
 from nnunet_pelvic.evaluation.dvh import Dvh, Index, compute_dvh, dvh_row, parse_indices
 from nnunet_pelvic.evaluation.dvh_reference import cross_check, find_reference, read_reference_dvhs
 from nnunet_pelvic.evaluation.results import Dose, Score
-from nnunet_pelvic.geometry.volume import Volume
+from nnunet_pelvic.geometry.volume import Mask, Volume
 
 CURVE_POINTS = 200
 UNTESTED = ("Dmin", "Dmax", "D98", "D50", "D2", "D2cc")
@@ -40,7 +40,7 @@ class DoseScorer:
         """`scores`, with their doses if the case has one."""
         if (dose := source.dose()) is None:
             return scores
-        planned = self.planned.get(source.name)
+        planned, aligned = self.planned.get(source.name), _like_with_like(aligned)
         reference = {key: self._dose(roi, dose, aligned, planned) for key, roi in aligned.reference.items()}
         return [
             replace(
@@ -61,6 +61,16 @@ class DoseScorer:
             return Dose(row, None)
         gray = np.linspace(0, dvh.dose_gy[-1], CURVE_POINTS)
         return Dose(row, np.array([gray, np.interp(gray, dvh.dose_gy, dvh.cumulative_pct)], dtype=np.float32))
+
+
+def _like_with_like(aligned: Aligned) -> Aligned:
+    """Where one side is a mask, use masks for all: a paired test would take the formats' difference for the model's."""
+    sides = [aligned.reference, *aligned.predicted.values()]
+    voxels = {key for rois in sides for key, roi in rois.items() if isinstance(roi.shape, Mask)}
+    reference, *predicted = (
+        {key: replace(roi, shape=roi.mask) if key in voxels else roi for key, roi in rois.items()} for rois in sides
+    )
+    return replace(aligned, reference=reference, predicted=dict(zip(aligned.predicted, predicted, strict=True)))
 
 
 def _read_planned(path: Path, sources: Sequence[CaseSource]) -> dict[str, dict[str, Dvh]]:

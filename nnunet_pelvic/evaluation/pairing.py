@@ -85,8 +85,9 @@ def pair_cases(
         if not offered:
             raise InputError(f"{path} holds no structure set, masks or label files. Give the predicted contours.")
         matches = _match(list(pairs), offered, real)
-        if not matches and len(pairs) == len(offered) == 1 and _meant(*pairs, reference, offered[0], path):
-            matches = {next(iter(pairs)): offered[0]}
+        first = next(iter(pairs))
+        if not matches and len(pairs) == len(offered) == 1 and _meant(first, reference, offered[0], path):
+            matches = {first: offered[0]}
         if not matches:
             raise InputError(
                 f"No case of {path} ({name_some(c.name for c in offered)}) belongs to a case of {reference} "

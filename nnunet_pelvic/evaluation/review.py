@@ -165,8 +165,8 @@ def review(
     settings = {"id": identity, "stage": stage, "version": FORMAT_VERSION, "levels": LEVELS_HU.tolist()}
     with new_file(page, overwrite=overwrite) as partial:
         write_page("review.html", partial, settings=settings, cases=content, scale=SCALE, stages=STAGES, blind=blind)
-        rows = [{"review": identity, **row, "format_version": FORMAT_VERSION} for row in rows]
-        write_table(key, rows, overwrite=overwrite)
+        stamped = [{"review": identity, **row, "format_version": FORMAT_VERSION} for row in rows]
+        write_table(key, stamped, overwrite=overwrite)
     return Review(page, key, failed)
 
 

@@ -47,8 +47,8 @@ def case_views(
     box = box_around([m for pair in layers.values() for m in pair if m and not m.empty], grid, [MARGIN_MM] * 3)
     pixels = ct.on(grid.crop(box), outside=AIR_HU).array if ct else np.full(grid.crop(box).shape, AIR_HU, np.int16)
     views = [(0, _fullest(references, 0), "Axial"), (2, _fullest(references, 2), "Sagittal")]
-    if weakest in layers:
-        views.insert(1, (0, _most_different(*layers[weakest]), f"Axial, at {name(weakest)}"))
+    if weakest in layers and (worst := _most_different(*layers[weakest])) != views[0][1]:
+        views.insert(1, (0, worst, f"Axial, at {name(weakest)}"))
 
     depth, height, width = np.multiply(pixels.shape, grid.spacing)
     ratios = [width / height if axis == 0 else height / depth for axis, _, _ in views]

@@ -199,5 +199,5 @@ def test_earlier_results_are_replaced_only_on_request_and_wholly(clinic):
         (out / name).write_text("earlier")
     with pytest.raises(InputError, match="--overwrite"):
         evaluate(reference, reference, out, metrics_only=True)
-    score(clinic, reference, reference)
+    score(clinic, reference, clinic.masks("model", clinic.organs(shift=1)))
     assert sorted(file.name for file in out.iterdir()) == ["metrics.csv", "mine.txt"]

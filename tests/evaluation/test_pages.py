@@ -8,11 +8,13 @@ import pytest
 
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.find import find_cases
+from nnunet_pelvic.dicom.index import read_header
 from nnunet_pelvic.dicom.write_structure_set import write_structure_set
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.evaluate import evaluate
 from nnunet_pelvic.evaluation.ratings import REFERENCE, read_ratings
 from nnunet_pelvic.evaluation.review import review
+from nnunet_pelvic.structures.protocol import Protocol
 
 MARKUP = "=</script><b>$x$"
 
@@ -52,6 +54,31 @@ def test_the_dose_is_read_in_both_sets_of_contours(results):
     ]
     assert [float(row["dmean_gy"]) for row in bladder] == pytest.approx([8.5, 9.5, 11.5], abs=0.05)
     assert float(bladder[0]["v7gy_pct"]) == pytest.approx(65, abs=1)
+
+
+def test_equal_volumes_in_different_formats_do_not_differ(results):
+    volumes = {
+        row["volume_cc"]
+        for row in rows(results / "dvh.csv")
+        if row["case"] == "MRN1001" and row["structure"] == "Bladder"
+    }
+    assert volumes == {"7.2"}
+
+
+def test_a_report_needs_neither_ct_nor_dose_nor_any_organ_found(clinic, cli):
+    model = clinic.masks("model", {"Bladder": clinic.block((0, 0, 0), (0, 0, 0))})
+    assert cli("evaluate", clinic.masks("ref", clinic.organs()), model, "-o", clinic.root / "out").status == 0
+    assert "Bladder missed" in (clinic.root / "out/report.html").read_text("utf-8")
+    assert not (clinic.root / "out/dvh.csv").exists()
+
+
+def test_the_planning_systems_dvhs_are_a_cross_check(data, tmp_path):
+    export = data / "eclipse-breast-dvh"
+    protocol = Protocol.model_validate({"name": "heart", "structures": [{"name": "Heart"}]})
+    files = {read_header(file).kind: file for file in export.glob("*.dcm")}
+    evaluate(files["RTSTRUCT"], files["RTSTRUCT"], tmp_path, protocol=protocol, tps_dvh=files["RTDOSE"])
+    heart = rows(tmp_path / "dvh.csv")[0]
+    assert float(heart["dmean_gy"]) == pytest.approx(float(heart["tps_dmean_gy"]), abs=0.05)
 
 
 def test_indices_and_models_are_tested_in_pairs(results):
