@@ -1,6 +1,7 @@
 """Times a job beside its peer. Each benchmark module has ``run(data: Path, scratch: Path) -> list[Row]``."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-PROGRAM = Path(sys.executable).with_name("nnunet-pelvic")
+PROGRAM = Path(shutil.which("nnunet-pelvic") or Path(sys.executable).with_name("nnunet-pelvic"))
 
 
 @dataclass(frozen=True)

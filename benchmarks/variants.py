@@ -18,13 +18,13 @@ from nnunet_pelvic.structures.dataset_info import KEY
 MAIN_ORGANS = ("Brainstem", "SpinalCord", "Parotid_L", "Parotid_R", "Bone_Mandible")
 
 
-def variant(dataset_id: int, new_id: int, recipe: Mapping[str, Any], **protocol: Any) -> int:
+def variant(dataset_id: int, new_id: int, recipe: Mapping[str, Any] | None = None, **protocol: Any) -> int:
     """A copy of a raw dataset with some of its recipe, or other parts of its protocol, changed."""
     folder = paths.root("nnUNet_raw") / f"Dataset{new_id:03d}_variant"
     shutil.copytree(paths.raw_dataset(dataset_id), folder)
     content = json.loads((folder / "dataset.json").read_bytes())
     content[KEY]["protocol"] |= protocol
-    content[KEY]["protocol"]["recipe"] |= recipe
+    content[KEY]["protocol"]["recipe"] |= recipe or {}
     write_json(folder / "dataset.json", content)
     return new_id
 

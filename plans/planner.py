@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.files import write_json
@@ -22,6 +22,7 @@ SMALL_PATCH_VOXELS = 40 * 32 * 48
 SMALL_PATCHES_ACROSS_ORGANS = 6  # by volume; beyond it, a small patch sees too little to tell where it is
 PATCH_STEP = 8
 CONTEXT_MM = 50.0
+SOFT_TISSUE_HU = (-200.0, 300.0)
 
 
 class PelvicPlanner(ExperimentPlanner):
@@ -74,15 +75,15 @@ class PelvicPlanner(ExperimentPlanner):
 
     def _intensities(self, survey: Survey) -> dict[str, float]:
         values = survey.intensities()
-        if self.recipe.window_hu:
-            low, high = self.recipe.window_hu
-            values |= {"mean": (low + high) / 2, "std": (high - low) / 2}
+        if self.recipe.clip_percentiles:
+            low, high = map(survey.percentile, self.recipe.clip_percentiles)
         else:
-            low, high = map(survey.percentile, self.recipe.clip_percentiles or (0.5, 99.5))
+            low, high = self.recipe.window_hu or default_window(survey)
+            values |= {"mean": (low + high) / 2, "std": (high - low) / 2}
         return values | {"percentile_00_5": low, "percentile_99_5": high}
 
     def _configure(
-        self, name: str, spacing: NDArray, image_mm: NDArray, organs_mm: NDArray, patch: ArrayLike | None = None
+        self, name: str, spacing: NDArray, image_mm: NDArray, organs_mm: NDArray, patch: Any = None
     ) -> dict[str, Any]:
         shape, batch_size = np.maximum(np.round(image_mm / spacing), PATCH_STEP), self.recipe.batch_size
         if self.size == "small" and (patch is None or np.prod(patch) > SMALL_PATCH_VOXELS):
@@ -116,6 +117,14 @@ class PelvicPlannerSmall(PelvicPlanner):
     """What ``train --size small`` plans."""
 
     size: Size = "small"
+
+
+def default_window(survey: Survey) -> tuple[float, float]:
+    """From below fat to spongy bone, widened until it holds the middle half of the foreground, as lungs would need.
+
+    nnU-Net's 0.5 and 99.5 percentiles span gas to teeth, which leaves soft tissues almost the same value.
+    """
+    return min(SOFT_TISSUE_HU[0], survey.percentile(25) - 100), max(SOFT_TISSUE_HU[1], survey.percentile(75))
 
 
 def coarsened(spacing: NDArray, extent_mm: NDArray, voxels: int) -> NDArray:

@@ -9,6 +9,8 @@ from hypothesis import settings
 from nnunet_pelvic.cli import main
 from nnunet_pelvic.paths import ROOTS
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their networks are tiny
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -45,3 +47,33 @@ def cli(capsys) -> Callable[..., Outcome]:
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Toy dataset 1, in nnU-Net folders under `home`, and a model of two folds."""
+
+    home: Path
+    model: Path
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory) -> Trained:
+    from nnunet_pelvic.dataset_conversion.convert import convert
+    from nnunet_pelvic.trainers.train import train
+    from tests.toy import toy_protocol, write_toy_cohort
+
+    home = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ROOTS:
+            patch.setenv(name, str(home / name))
+        convert(write_toy_cohort(home / "export"), 1, toy_protocol())
+        return Trained(home, train(1, folds=[0, 1], device="cpu"))
+
+
+@pytest.fixture
+def trained(_trained, nnunet_folders, monkeypatch) -> Trained:
+    """Shared by all tests, so none may change it. Whatever a test trains goes to its own ``nnUNet_results``."""
+    for name in ("nnUNet_raw", "nnUNet_preprocessed"):
+        monkeypatch.setenv(name, str(_trained.home / name))
+    return _trained

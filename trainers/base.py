@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+from matplotlib import rc_context
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -61,7 +62,7 @@ class MaskedTrainer(nnUNetTrainer):
         super().__init__(plans, configuration, fold, dataset_json, device)
         if device.type != "cuda":  # under DDP, nnU-Net assumes a GPU
             self.device, self.grad_scaler = device, None
-        self.initial_lr, self.num_epochs = self.recipe.learning_rate, self.recipe.epochs or 1
+        self.initial_lr, self.num_epochs = self.recipe.learning_rate or 0.0, self.recipe.epochs or 1
         self.num_iterations_per_epoch = self.recipe.steps_per_epoch
         self.enable_deep_supervision = bool(self.recipe.deep_supervision)
         minutes = os.environ.get(MINUTES_VARIABLE)
@@ -264,7 +265,8 @@ class MaskedTrainer(nnUNetTrainer):
     def save_progress(self) -> None:
         self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
         if self.local_rank == 0:
-            self.logger.plot_progress_png(self.output_folder)
+            with rc_context():  # nnU-Net changes Matplotlib's style for the whole process
+                self.logger.plot_progress_png(self.output_folder)
 
     def save_checkpoint(self, filename: str) -> None:
         """In one step, so that a job that is killed meanwhile can still resume."""

@@ -73,7 +73,7 @@ class TrainingCase:
             ranges={name: np.clip(known, -1, len(codes)).tolist() for name, known in ranges.items()},
             locations=locations,
         )
-        states = codes.astype(np.uint8 if len(info.codes) < 128 else np.int16) + 1
+        states: NDArray = codes.astype(np.uint8 if len(info.codes) < 128 else np.int16) + 1
         states[inside.box][inside.voxels] += len(info.codes)
         for part, array in (("image", image.array.astype(np.float16)), ("states", states)):
             with new_file(Path(f"{stem}_{part}.npy"), overwrite=True) as partial:

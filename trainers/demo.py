@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 TRAINING_PATIENTS, TEST_PATIENTS = 16, 4
 
 
-def demo(output: Path | str, *, minutes: float = 6.0) -> Evaluation:
+def demo(output: Path | str, *, minutes: float = 5.0) -> Evaluation:
     """Export phantoms, convert them, train, contour unseen ones, and write ``output/report/report.html``.
 
     Everything is kept in `output`: the user's own nnU-Net folders are not touched.
@@ -45,12 +45,12 @@ def demo(output: Path | str, *, minutes: float = 6.0) -> Evaluation:
     log.info("4/5 Contouring the other %d.", TEST_PATIENTS)
     contour(test, model, output / "contours")
     log.info("5/5 Evaluating.")
-    return evaluate(test, output / "contours", output / "report", protocol="pelvis", names=["synthetic demo"])
+    return evaluate(test, output / "contours", output / "report", protocol="pelvis", title="Demo on synthetic patients")
 
 
 @contextmanager
 def _nnunet_folders_in(folder: Path) -> Iterator[None]:
-    before = {name: os.environ.pop(name) for name in ROOTS if name in os.environ}
+    before: dict[str, str] = {name: os.environ.pop(name) for name in ROOTS if name in os.environ}
     os.environ.update({name: str(folder / name) for name in ROOTS})
     try:
         yield

@@ -29,7 +29,8 @@ class Check:
 
 def _hook() -> str:
     """In a new process, as nnU-Net's own commands and workers start."""
-    code = f"from {LOOKUP_MODULE} import recursive_find_python_class as f; assert all(f('.', n, None) for n in {list(PROVIDED)})"
+    code = f"from {LOOKUP_MODULE} import recursive_find_python_class as find\n"
+    code += f"for name in {list(PROVIDED)}: assert find('none', name, None), name"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=sys.prefix, check=False)
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or ["no message"])[-1]

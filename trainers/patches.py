@@ -93,14 +93,14 @@ class Patches:
         return self.ahead.popleft().result()
 
     def _crop(self, random: np.random.Generator) -> _Crop:
-        case = self.cases[random.integers(len(self.cases))]
+        case = self.cases[int(random.integers(len(self.cases)))]
         (image, states), summary = case.arrays(), case.summary
         extents = [summary.measurements[name].slices for name in self.extended if name in summary.measurements]
         ends = any(first == 0 for first, _ in extents), any(last == len(image) - 1 for _, last in extents)
         deformation = Deformation.draw(random, self.recipe if self.augment else None, self.patch, self.spacing, ends)
 
         below, above = deformation.extension
-        lowest, highest = np.sort([(-below, 0, 0), np.subtract(image.shape, self.patch) + (above, 0, 0)], axis=0)
+        lowest, highest = np.sort([(-below, 0, 0), np.add(image.shape, (above, 0, 0)) - self.patch], axis=0)
         start = random.integers(lowest, highest + 1)
         present = [summary.locations[name] for name in self.names if name in summary.locations]
         if present and random.random() < (self.recipe.foreground_share or 0):

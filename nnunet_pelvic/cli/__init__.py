@@ -3,7 +3,6 @@
 import logging
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 COMMANDS = (
     "demo", "inspect", "convert", "train", "contour", "masks", "rtstruct", "evaluate", "dvh", "review",
@@ -23,8 +22,7 @@ def main(arguments: list[str] | None = None) -> None:
         help="Radiotherapy auto-contouring on nnU-Net. Research software: a clinician must review every contour."
     )(lambda: None)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
-        if find_spec(f"{__name__}.{name}"):
-            app.command(name)(import_module(f"{__name__}.{name}").command)
+        app.command(name)(import_module(f"{__name__}.{name}").command)
 
     log, handler = logging.getLogger("nnunet_pelvic"), logging.StreamHandler()
     log.setLevel(logging.INFO)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.style import context
 
 from nnunet_pelvic.evaluation.metrics import TG132_DSC, TG132_MDA_MM
 from nnunet_pelvic.evaluation.pages import structure_colors
@@ -44,7 +44,7 @@ STYLE: dict[Any, Any] = {
 
 @contextmanager
 def report_style() -> Iterator[None]:
-    with rc_context(STYLE), warnings.catch_warnings():
+    with context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser sets the text, in its own fonts
         yield
 

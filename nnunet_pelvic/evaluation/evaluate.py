@@ -19,6 +19,7 @@ from nnunet_pelvic.evaluation.results import (
     NOT_COMPARED,
     NOT_IN_REFERENCE,
     SKIPPED,
+    TITLE,
     Evaluation,
     Note,
     Score,
@@ -62,6 +63,7 @@ def evaluate(
     keys: Sequence[Path] = (),
     times: Path | None = None,
     manual_minutes: float | None = None,
+    title: str = TITLE,
     metrics_only: bool = False,
     overwrite: bool = False,
 ) -> Evaluation:
@@ -74,6 +76,7 @@ def evaluate(
         protocol: Decides what is scored, under which names, and where it is clipped. Label files bring their own.
         names: What to call the models. Otherwise the CSV files use their folders' names, and the report letters.
         suffixes: Endings that mark predicted ROIs, for contour sets inside one RTSTRUCT; each is a model.
+        title: The report's heading.
         aliases: For an ROI name of either side, the name to treat it as.
         pseudonyms: The key that `convert` wrote, to pair label files with the original cases.
         structure_set: Which of the reference's structure sets to use, and likewise `plan` for its doses.
@@ -143,6 +146,7 @@ def evaluate(
         case_labels=case_labels(cases),
         model_labels=model_labels(list(pairing.suffixes), chosen=bool(names or (suffixes and len(paths) == 1))),
         tolerance_mm=tolerance_mm,
+        title=title,
         protocol=rules.name if rules else None,
         clipped=tuple(s.name for s in rules.structures if s.open_ends and s.name in scored) if rules else (),
         notes=notes,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nnunet_pelvic.evaluation.metrics import Metrics, meets_tg132
 from nnunet_pelvic.evaluation.statistics import Summary, summarise
 
+TITLE = "Auto-contouring commissioning report"
 HEADINGS = {
     "dsc": "DSC",
     "hd95_mm": "HD95 (mm)",
@@ -127,6 +128,7 @@ class Evaluation:
     case_labels: dict[str, str]
     model_labels: dict[str, str]
     tolerance_mm: float
+    title: str = TITLE
     protocol: str | None = None
     clipped: tuple[str, ...] = ()
     notes: list[Note] = field(default_factory=list)

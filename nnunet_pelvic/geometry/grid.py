@@ -41,7 +41,7 @@ def bounding_box(array: NDArray) -> Box:
     slices = np.flatnonzero(array.any(axis=(1, 2)))
     if not slices.size:
         return box_between((0, 0, 0), (0, 0, 0))
-    shadow = array[slices[0] : slices[-1] + 1].any(axis=0)
+    shadow = np.asarray(array[slices[0] : slices[-1] + 1].any(axis=0))
     used = slices, np.flatnonzero(shadow.any(axis=1)), np.flatnonzero(shadow.any(axis=0))
     return box_between([u[0] for u in used], [u[-1] + 1 for u in used])
 
@@ -88,7 +88,7 @@ class Grid:
     @property
     def planes(self) -> NDArray[np.float64]:
         """Distance of every slice from the first, in mm."""
-        return np.arange(self.shape[0]) * float(self.spacing[0]) if self.uneven is None else np.array(self.uneven)
+        return np.array(self.uneven or np.arange(self.shape[0]) * self.spacing[0], dtype=np.float64)
 
     @property
     def thicknesses(self) -> NDArray[np.float64]:

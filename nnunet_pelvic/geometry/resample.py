@@ -55,13 +55,14 @@ def sample_axes(array: NDArray, positions: Sequence[NDArray], orders: Sequence[i
     return array
 
 
-def resample(array: NDArray, source: Grid, target: Grid, *, order: int, outside: float) -> NDArray:
+def resample(array: NDArray, source: Grid, target: Grid, *, order: int | list[int], outside: float) -> NDArray:
     """`array`'s values at `target`'s voxel centres, and `outside` beyond the edge of `source`'s voxels."""
+    orders = order if isinstance(order, list) else [order] * 3
     if np.abs(np.array(source.axes) - target.axes).max() > PARALLEL:
-        return _resample_oblique(array, source, target, order, outside)
+        return _resample_oblique(array, source, target, max(orders), outside)
     steps = [np.outer(np.arange(size), np.eye(3)[axis]) for axis, size in enumerate(target.shape)]
     positions = [source.to_index(target.to_patient(step))[:, axis] for axis, step in enumerate(steps)]
-    result = sample_axes(array, positions, [order] * 3)
+    result = sample_axes(array, positions, orders)
     for axis, at in enumerate(positions):
         if (beyond := _beyond(at, source.shape[axis])).any():
             np.moveaxis(result := result.copy() if result is array else result, axis, 0)[beyond] = outside

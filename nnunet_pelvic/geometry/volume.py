@@ -31,8 +31,8 @@ class Volume:
         order, flips = self.grid.reorientation(axes)
         return Volume(np.ascontiguousarray(np.flip(self.array.transpose(order), flips)), self.grid.reoriented(axes))
 
-    def on(self, grid: Grid, *, order: int = 1, outside: float = 0) -> "Volume":
-        """Resampled to `grid` with splines of this order; `outside` fills what this volume does not cover."""
+    def on(self, grid: Grid, *, order: int | list[int] = 1, outside: float = 0) -> "Volume":
+        """Resampled to `grid` with splines of this order, or one for each axis; `outside` fills what is not covered."""
         if self.grid.matches(grid):
             return Volume(self.array, grid)
         return Volume(resample(self.array, self.grid, grid, order=order, outside=outside), grid)

@@ -20,12 +20,10 @@ from nnunet_pelvic.inference.quality import (
     other_site_by_shape,
 )
 from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.inference.tiling import FLOOR_LOGIT
+from nnunet_pelvic.inference.tiling import FLOOR_LOGIT, Placed
 
 CUT_MARGIN_MM = 20.0
 CT_AIR_HU = -300  # every CT has voxels below it; MR and PET have none
-
-Placed = tuple[Volume, list[int]]  # logits in a box of the CT's grid, and where the box begins
 
 
 @dataclass(frozen=True)
@@ -71,11 +69,13 @@ def delineate(
     masks, assessed = {}, {}
     for finding in segmenter(ct, body):
         spec = protocol[finding.name]
-        placed = _maximum([finding.logits_on(ct.grid), *(kept[part] for part in spec.union_of)], ct)
+        placed = _maximum(
+            [finding.field.on(ct.grid) if finding.field else None, *(kept[part] for part in spec.union_of)], ct
+        )
         if spec.name in parts:
             kept[spec.name] = placed
         cut = target is not None and "superior" in spec.open_ends
-        mask = shape = Mask.from_array(np.zeros((0, 0, 0)), ct.grid)
+        shapes[spec.name] = mask = Mask.from_array(np.zeros((0, 0, 0)), ct.grid)
         if placed:
             logits, start = placed
             if target is not None and cut:
@@ -83,8 +83,8 @@ def delineate(
                 above = above[start[0] : start[0] + len(logits.array), None, None]
                 logits = Volume(np.where(above, np.float32(FLOOR_LOGIT), logits.array), logits.grid)
             mask = Mask.from_array(logits.array > 0, ct.grid, start)
-            shape = trace(logits) if smooth else mask  # type: ignore[assignment]
-        masks[spec.name], shapes[spec.name] = mask, shape
+            shapes[spec.name] = trace(logits) if smooth else mask
+        masks[spec.name] = mask
         assessed[spec.name] = assess_structure(finding, mask, body, model, cut=cut)
     refuse(other_site_by_organs(masks, model))
     structures = tuple(spec.with_shape(body if spec.outline else shapes[spec.name]) for spec in protocol.structures)

@@ -24,7 +24,12 @@ CHECKPOINT = "checkpoint_final.pth"
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Without running anything in it: only tensors, plain values and NumPy's numbers are let through."""
     scalar = np.float64().__reduce__()[0]
-    numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *(type(np.dtype(c)) for c in "?bhilqefd")]
+    numbers: list[Any] = [
+        scalar,
+        (scalar, "numpy.core.multiarray.scalar"),
+        np.dtype,
+        *(type(np.dtype(c)) for c in "?bhilqefd"),
+    ]
     try:
         with torch.serialization.safe_globals(numbers):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

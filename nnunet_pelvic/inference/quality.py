@@ -11,6 +11,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.model import Model
 from nnunet_pelvic.inference.profile import sections
 from nnunet_pelvic.inference.segment import Finding, Segmenter
+from nnunet_pelvic.inference.stock import known_orientation
 from nnunet_pelvic.structures.recipe import Table
 
 SLICES_TO_CHECK = 3
@@ -92,7 +93,7 @@ def other_site_by_shape(body: Mask, model: Model) -> str | None:
     ]
     if np.mean(homes) >= 0.5:
         return None
-    return f"for {len(homes) - sum(homes)} of its {len(homes)} structures, no slice has a body of the size seen in training"
+    return f"for {len(homes) - sum(homes)} of {len(homes)} structures, no slice has a body of the size seen in training"
 
 
 def other_site_by_organs(masks: Mapping[str, Mask], model: Model) -> str | None:
@@ -114,8 +115,7 @@ def assess_scan(ct: Volume, body: Mask, position: str | None, segmenter: Segment
         found.append(
             ("no_profile", "The model does not describe its training data, so the scan's site was not checked.")
         )
-        reader = segmenter.model.coarse.info.plans["image_reader_writer"]
-        if reader != "PelvicIO" and not reader.endswith("WithReorient"):
+        if known_orientation(segmenter.model.coarse.info) is None:
             orientation = segmenter.settings.orientation
             found.append(("orientation", f"The model's training images are taken to be {orientation} (--orientation)."))
         return found

@@ -22,6 +22,8 @@ SCOUT_LOGIT = -1.0  # above it, the scout counts a voxel as a possible organ
 NEAR_LOGIT = -4.0  # above it, logits are kept
 FLOOR_LOGIT = -16.0  # stands for those that are not
 
+Placed = tuple[Volume, list[int]]  # logits in a box of a grid, and where the box begins
+
 
 class Ensemble(Protocol):
     """One or more networks on canonical ``(z, y, x)`` tiles of the shape `patch`."""
@@ -35,10 +37,29 @@ class Ensemble(Protocol):
 
 @dataclass(frozen=True)
 class Field:
-    """One structure's logits in a box around it, and the share of folds that voted for each voxel."""
+    """One structure's logits in a box around it, and the share of folds that voted for each voxel.
+
+    Logits are interpolated linearly, except along `nearest_axis`.
+    """
 
     logits: Volume
     votes: NDArray | None = None
+    nearest_axis: int | None = None
+
+    def mask(self) -> Mask:
+        return Mask.from_array(self.logits.array > 0, self.logits.grid)
+
+    def on(self, grid: Grid) -> Placed | None:
+        """Only the box around the structure is resampled. None if it has no voxel on the canonical `grid`."""
+        if not (inside := bounding_box(self.logits.array > 0))[0].stop:
+            return None
+        around = box_between(np.maximum([part.start - 1 for part in inside], 0), [part.stop + 1 for part in inside])
+        logits = self.logits.crop(around).reoriented()
+        box = grid.box_around(logits.grid, margin=1)
+        if any(part.start == part.stop for part in box):
+            return None
+        orders = [int(axis != self.nearest_axis) for axis in range(3)]
+        return logits.on(grid.crop(box), order=orders, outside=FLOOR_LOGIT), [part.start for part in box]
 
 
 @dataclass
@@ -48,7 +69,7 @@ class Prediction:
     grid: Grid
     pieces: dict[int, list[tuple[NDArray, NDArray]]] = field(default_factory=dict)
     tiles: int = 0
-    between_slices: bool = True  # whether logits may be interpolated from slice to slice
+    nearest_axis: int | None = None
 
     def add(self, output: int, start: Sequence[int], values: NDArray) -> None:
         """Keep what matters of ``(1 or 2, z, y, x)`` logits and votes whose first voxel has index `start`."""
@@ -69,7 +90,8 @@ class Prediction:
         whole[0] = FLOOR_LOGIT
         for start, values in pieces:
             whole[:, *box_between(start - low, start - low + values.shape[1:])] = values
-        return Field(Volume(whole[0], self.grid.crop(box_between(low, high))), whole[1] if len(whole) > 1 else None)
+        logits = Volume(whole[0], self.grid.crop(box_between(low, high)))
+        return Field(logits, whole[1] if len(whole) > 1 else None, self.nearest_axis)
 
     def reaches(self, axis: int, index: int) -> bool:
         """Whether any structure has a voxel on this plane."""
@@ -84,7 +106,7 @@ def tile_starts(low: int, high: int, size: int, tile: int, overlap: float, slive
     """Where evenly spread tiles begin so as to cover ``low:high`` of an axis of `size`; nnU-Net's for the whole."""
     if size <= tile:
         return [-((tile - size) // 2)]
-    count = max(math.ceil((high - low - tile * (1 + sliver)) / (tile * (1 - overlap))), 0) + 1
+    count = max(math.ceil((high - low - tile * (1 + sliver)) / max(tile * (1 - overlap), 1)), 0) + 1
     span = min(max(high - low, tile), count * tile)
     first = min(max((low + high - span) // 2, 0), size - span)
     return [first + round(i * (span - tile) / max(count - 1, 1)) for i in range(count)]
@@ -156,7 +178,7 @@ class Tiler:
         for low, _, (logits,) in self._run(layout, members=1):
             possible = self.activation(logits) > SCOUT_LOGIT
             found = found | possible.any(axis=(1, 2, 3))
-            seen.append(Mask.from_array(possible.any(axis=0), self.image.grid, low))
+            seen.append(Mask.from_array(possible.max(axis=0), self.image.grid, low))
         if not found.all():
             return None
         organs, margin = Mask.union(seen), np.ceil(np.multiply(self.ensemble.patch, REGION_MARGIN))

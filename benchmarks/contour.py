@@ -1,0 +1,61 @@
+"""DICOM to RTSTRUCT on a CPU, beside nnU-Net from NIfTI to NIfTI with the same weights.
+
+How many tiles `contour` needs depends on what the network finds, so the weights must be trained: run the `gpu`
+benchmark first, and keep its scratch folder. Five folds are five copies of its one network.
+"""
+
+import shutil
+from pathlib import Path
+
+from benchmarks import datasets
+from benchmarks.timing import PROGRAM, Cost, Row, time_command
+from nnunet_pelvic import paths
+from nnunet_pelvic.cohort.find import find_cases
+from nnunet_pelvic.geometry.image_files import write_volume
+
+PEER = "`nnUNetv2_predict --disable_tta`"
+FOLDS = 5
+
+
+def model_folder(plans: str) -> Path:
+    name = paths.raw_dataset(datasets.PELVIS).name
+    return paths.root("nnUNet_results") / name / f"PelvicSATrainer__{plans}__3d_fullres"
+
+
+def time_peer(patient: Path, model: Path, scratch: Path, device: str) -> Cost:
+    (scratch / "images").mkdir()
+    write_volume(find_cases(patient).cases[0].ct(), scratch / "images" / "patient_0000.nii.gz")
+    program, files = (
+        PROGRAM.with_name("nnUNetv2_predict_from_modelfolder"),
+        ("-i", scratch / "images", "-o", scratch / "stock"),
+    )
+    return time_command(
+        program, *files, "-m", model, "-f", "all", "--disable_tta", "-device", device, "-npp", 1, "-nps", 1
+    )
+
+
+def run(data: Path, scratch: Path) -> list[Row]:
+    patient, teacher = data / "pelvis-raystation-a", model_folder("PelvicPlans")
+    five = shutil.copytree(teacher, scratch / "five", ignore=shutil.ignore_patterns("fold_*"))
+    for fold in range(FOLDS):
+        shutil.copytree(teacher / "fold_all", five / f"fold_{fold}")
+
+    def ours(model: Path) -> Cost:
+        return time_command(
+            PROGRAM, "contour", patient, "-m", model, "-o", scratch / f"{model.name}-out", "--device", "cpu"
+        )
+
+    def packaged(model: Path) -> Cost:
+        time_command(PROGRAM, "package", model, "-o", scratch / f"{model.name}.zip")
+        return ours(scratch / f"{model.name}.zip")
+
+    one = time_peer(patient, teacher, scratch, "cpu")
+    ensemble = Cost(FOLDS * one.seconds, one.peak_gb)
+    return [
+        Row("`contour`, full size, model folder", ours(teacher), PEER, one),
+        Row("`contour`, full size, package", packaged(teacher), PEER, one),
+        Row("`contour`, full size, package of five folds", packaged(five), f"{PEER}, times five", ensemble),
+        Row(
+            "`contour`, student, package", packaged(model_folder("PelvicPlansStudent")), f"{PEER}, times five", ensemble
+        ),
+    ]

@@ -1,0 +1,31 @@
+"""The raw datasets that the training and contouring benchmarks share, kept in the scratch folder."""
+
+import os
+from pathlib import Path
+
+from nnunet_pelvic import paths
+from nnunet_pelvic.dataset_conversion.convert import convert
+from nnunet_pelvic.structures.loading import load_protocol
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+HEAD_NECK, PELVIS = 1, 2
+
+
+def use_folders_in(scratch: Path) -> None:
+    os.environ.update({name: str(scratch / name) for name in paths.ROOTS})
+
+
+def head_neck(data: Path) -> int:
+    if not paths.dataset_folders("nnUNet_raw", HEAD_NECK):
+        convert(data / "head-neck-cohort" / "train", HEAD_NECK, EXAMPLES / "openkbp.toml")
+    return HEAD_NECK
+
+
+def pelvis(data: Path) -> int:
+    """The two real pelvis patients, with the first paper's spacing, patch and network."""
+    if not paths.dataset_folders("nnUNet_raw", PELVIS):
+        protocol, paper = load_protocol(EXAMPLES / "pelvis-raystation.toml"), load_protocol("pelvis").recipe
+        sizes = paper.model_dump(include={"spacing_mm", "patch", "features", "batch_size"})
+        protocol = protocol.model_copy(update={"recipe": protocol.recipe.model_copy(update=sizes)})
+        convert([data / "pelvis-raystation-a", data / "pelvis-raystation-b"], PELVIS, protocol)
+    return PELVIS
