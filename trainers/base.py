@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -74,6 +75,7 @@ class MaskedTrainer(nnUNetTrainer):
         self.extra_cases: list[TrainingCase] = []
         self.teach: Callable[[Batch], Batch] = lambda batch: batch
         self.norms_frozen = False
+        self.pause = threading.Event()  # once set, `run_training` ends its step, saves and returns
 
     @property
     def output_folder_base(self) -> str:
@@ -185,9 +187,14 @@ class MaskedTrainer(nnUNetTrainer):
                     self.settle_norms()
                 losses.append(self.train_step(next(self.dataloader_train))["loss"])
                 self.schedule.advance(self.device)
+                if self.pause.is_set():
+                    break
             if self.schedule.progress >= 1 and not self.norms_frozen:
                 self.settle_norms()
             self._end_epoch(torch.stack(losses))
+            if self.pause.is_set() and self.schedule.progress < 1:
+                self.save_progress()
+                return
             if time.monotonic() - saved > CHECKPOINT_SECONDS:
                 self.save_progress()
                 saved = time.monotonic()

@@ -5,12 +5,13 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nnunet_pelvic.cluster import requeue_postponed
 from nnunet_pelvic.inference.model_folder import CHECKPOINT
 from nnunet_pelvic.inference.torch_backend import choose_device
 from nnunet_pelvic.networks.architecture import CLASSES
@@ -43,7 +44,6 @@ class FoldJob:
     device: str | None = None
     seconds: float | None = None
     prepare: Callable[[MaskedTrainer], None] | None = None
-    _running: list[MaskedTrainer] = field(default_factory=list)
 
     @property
     def folder(self) -> Path:
@@ -71,18 +71,15 @@ class FoldJob:
                 self.prepare(trainer)
             if saved := [f for name in (CHECKPOINT, "checkpoint_latest.pth") if (f := self.folder / name).exists()]:
                 trainer.load_checkpoint(str(saved[0]))
-            self._running = [trainer]
             if not (self.folder / CHECKPOINT).exists():
-                trainer.run_training()
-            self._running = []
+                with requeue_postponed(trainer.pause.set):
+                    trainer.run_training()
             trainer.perform_actual_validation()
 
     def checkpoint(self) -> Any:
-        """submitit calls this shortly before the job's time limit, and queues what it returns."""
+        """submitit calls this near the job's time limit, once the trainer has saved, and queues what it returns."""
         from submitit.helpers import DelayedSubmission
 
-        while self._running:
-            self._running.pop().save_progress()
         return DelayedSubmission(self)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from nnunet_pelvic import paths
-from nnunet_pelvic.cluster import Slurm, run_on_gpus, run_on_slurm
+from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_gpus, run_on_slurm
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.torch_backend import choose_device
@@ -75,6 +75,8 @@ def run_plans(
         raise InputError(f"--minutes is {minutes:g}. Give a time above zero, or leave it out.")
     gpus = [] if slurm else _gpus(device)
     folder = model_folder(trainer_for(plans).__name__, plans)
+    if slurm:
+        require_slurm(folder / "jobs")
     if overwrite:
         shutil.rmtree(folder, ignore_errors=True)
     elif (folder / "plans.json").exists() and json.loads((folder / "plans.json").read_bytes()) != plans:
@@ -120,5 +122,6 @@ def _gpus(device: str | None) -> list[str]:
         return []
     if choose_device(device).index:
         raise InputError(f"nnU-Net trains on the first visible GPU, not on {device}. Set CUDA_VISIBLE_DEVICES instead.")
-    count = 1 if ":" in (device or "") else torch.cuda.device_count()
+    alone = ":" in (device or "") or os.name == "nt"  # submitit needs POSIX signals
+    count = 1 if alone else torch.cuda.device_count()
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]

@@ -1,13 +1,18 @@
 """Splits a large cohort over a Slurm array."""
 
+import logging
 import math
+import shutil
 from functools import partial
 from pathlib import Path
 
-from nnunet_pelvic.cluster import Slurm, run_on_slurm
+from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_slurm
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.files import require_free
 from nnunet_pelvic.inference.contour import Options, Result, contour, find_scans
 from nnunet_pelvic.inference.loading import load_model
+
+log = logging.getLogger(__name__)
 
 CASES_A_JOB = 20
 
@@ -16,19 +21,34 @@ def contour_on_slurm(
     source: Path, model: Path, output: Path, options: Options, slurm: Slurm, *, overwrite: bool = False
 ) -> list[Result]:
     """As `contour`, in jobs of up to `CASES_A_JOB` cases. They ask for a GPU unless the options' device is "cpu"."""
+    source, model, output = source.absolute(), model.absolute(), output.absolute()
+    logs = output / ".slurm"
+    require_slurm(logs)
     load_model(model, folds=options.folds)  # so that a bad model fails here, and not in every job
-    names = [scan.name for scan in find_scans(source, options)]
-    count = math.ceil(len(names) / CASES_A_JOB)
-    paths = source.absolute(), model.absolute(), output.absolute()
-    jobs = [partial(_share, *paths, options, names[index::count], overwrite) for index in range(count)]
-    shares = run_on_slurm(jobs, output.absolute() / ".slurm", slurm, gpu=options.device != "cpu")
-    return sorted((result for share in shares for result in share), key=lambda result: result.case)
+    names, results = [], []
+    for scan in find_scans(source, options):
+        try:
+            require_free(output / scan.name, overwrite=overwrite)
+            names.append(scan.name)
+        except InputError as error:
+            results.append(Result(scan.name, error=str(error)))
+    if count := math.ceil(len(names) / CASES_A_JOB):
+        jobs = [partial(_share, source, model, output, options, names[index::count]) for index in range(count)]
+        shares = run_on_slurm(jobs, logs, slurm, gpu=options.device != "cpu")
+        results += [result for share in shares for result in share]
+        shutil.rmtree(logs, ignore_errors=True)
+    results.sort(key=lambda result: result.case)
+    for result in results:
+        if result.quality:
+            log.info("%s", "\n  ".join([f"{result.case}: contoured", *result.quality.messages]))
+    return results
 
 
-def _share(
-    source: Path, model: Path, output: Path, options: Options, names: list[str], overwrite: bool
-) -> list[Result]:
+def _share(source: Path, model: Path, output: Path, options: Options, names: list[str]) -> list[Result]:
+    """The folders were free when the job was submitted, so a job that Slurm restarts may replace its own work."""
+    logging.getLogger("nnunet_pelvic").setLevel(logging.ERROR)  # the submitter has shown these, and they name cases
     try:
-        return contour(source, model, output, options, only=names, overwrite=overwrite)
+        done = {result.case: result for result in contour(source, model, output, options, only=names, overwrite=True)}
     except InputError as error:
-        return [Result(name, error=str(error)) for name in names]
+        return [Result(name, error=str(error) or f"{source} has changed. Run this again.") for name in names]
+    return [done.get(name) or Result(name, error=f"{name} is no longer in {source}. Put it back.") for name in names]
