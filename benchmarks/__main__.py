@@ -24,7 +24,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of unpacked data sets")
     parser.add_argument("scratch", type=Path, help="keeps datasets and models from run to run")
-    parser.add_argument("jobs", nargs="*", default=CPU_JOBS, help=f"gpu, or any of the default: {' '.join(CPU_JOBS)}")
+    parser.add_argument(
+        "jobs", nargs="*", default=CPU_JOBS, help=f"gpu, full_size, or any of the default: {' '.join(CPU_JOBS)}"
+    )
     arguments = parser.parse_args()
     scratch = arguments.scratch.absolute()
     scratch.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ from nnunet_pelvic.inference.segment import Segmenter
 from nnunet_pelvic.phantoms.export import POSITIONS, write_export
 from tests.toy import dsc, toy_case
 
-CASE = toy_case(7)
+CASE = toy_case(5)
 TRUTH = {structure.name: structure.shape for structure in CASE.structures}
 
 

@@ -1,0 +1,34 @@
+"""One real training step of each paper's network, at its full size and without compiling."""
+
+from pathlib import Path
+
+import torch
+
+from benchmarks.timing import Row, time_call
+from nnunet_pelvic.dataset_conversion.convert import convert
+from nnunet_pelvic.inference.torch_backend import choose_device
+from nnunet_pelvic.phantoms.anatomy import phantom
+from nnunet_pelvic.phantoms.export import write_export
+from nnunet_pelvic.trainers.jobs import trainer_for
+from nnunet_pelvic.trainers.preparation import Dataset
+
+
+def one_step(site: str, number: int, scratch: Path) -> Row:
+    dataset = Dataset(convert(write_export(phantom(site, 0), scratch / site), number, site).folder)
+    dataset.preprocess(plans := dataset.plan("paper"))
+    trainer = trainer_for(plans)(plans, "3d_fullres", "all", dataset.json, choose_device())
+    trainer.schedule.seconds = 1  # too short to be worth compiling
+    trainer.on_train_start()
+    batch, losses = next(trainer.dataloader_train), []
+    cost = time_call(
+        lambda: losses.append(trainer.train_step(batch)["loss"].item()), repeats=3 if torch.cuda.is_available() else 1
+    )
+    parameters = sum(parameter.numel() for parameter in trainer.network.parameters())
+    return Row(
+        f"`{site}`: {parameters:,} parameters, {list(batch['data'].shape)}, loss {losses[0]:.3f}, {trainer.device}",
+        cost,
+    )
+
+
+def run(data: Path, scratch: Path) -> list[Row]:
+    return [one_step("pelvis", 4, scratch), one_step("male-pelvis", 5, scratch)]
