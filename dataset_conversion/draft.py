@@ -1,6 +1,5 @@
 """A first protocol, drafted from the ROI names of a cohort."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +8,9 @@ import tomli_w
 from pydantic import ValidationError
 
 from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol
-from nnunet_pelvic.structures.names import keys, organ_named, plain, spellings, word_runs
+from nnunet_pelvic.structures.names import could_be_organ, keys, organ_named, plain, spellings
 from nnunet_pelvic.structures.protocol import MAX_NAMES, MAX_STRUCTURES, Protocol, StructureSpec
 
-NOT_AN_ORGAN = re.compile(r"[cgip]tv|prv|couch|bolus|ring|dose|marker|wall|[~+]|^(z|x|opt(?!ic))")
 HEADING = (
     "# A draft from the names in an export. Check that each name means the same in every patient, and declare\n"
     "# open_ends wherever contouring stops although the organ goes on.\n"
@@ -67,9 +65,7 @@ def draft_protocol(patients: Mapping[str, int], total: int) -> tuple[Protocol, s
 
 
 def _is_own_organ(rois: Counter[str], total: int) -> bool:
-    roi = next(iter(rois))
-    variant = any(organ_named(run) for run in word_runs(roi) if len(run) > 3 and run != plain(roi))
-    return 2 * rois.total() >= total and not variant and not NOT_AN_ORGAN.search(plain(roi))
+    return 2 * rois.total() >= total and could_be_organ(next(iter(rois)))
 
 
 def _is_valid(table: dict[str, Any]) -> bool:

@@ -23,6 +23,9 @@ SMALL_PATCHES_ACROSS_ORGANS = 6  # by volume; beyond it, a small patch sees too 
 PATCH_STEP = 8
 CONTEXT_MM = 50.0
 SOFT_TISSUE_HU = (-200.0, 300.0)
+TAIL_SLOPE = 0.25  # beyond the window: bone and gas keep their partial-volume edges
+# Resampling by less than this only blurs the image and shifts the labels, so it is skipped unless a spacing is given.
+SPACING_TOLERANCE = 1.25
 
 
 class PelvicPlanner(ExperimentPlanner):
@@ -48,6 +51,8 @@ class PelvicPlanner(ExperimentPlanner):
             spacing = coarsened(spacing, organs, SMALL_PATCHES_ACROSS_ORGANS * SMALL_PATCH_VOXELS)
         body = np.maximum(np.median(survey.body_mm, axis=0), organs)
         configurations = {CONFIGURATION: self._configure(CONFIGURATION, spacing, body, organs, self.recipe.patch)}
+        if not (self.overwrite_target_spacing or self.recipe.spacing_mm):
+            configurations[CONFIGURATION]["spacing_tolerance"] = SPACING_TOLERANCE
         if refine := self.info.protocol.refine:
             region = survey.refined_mm.max(axis=0)
             fine = self._configure(REFINE_CONFIGURATION, np.array(refine.spacing_mm), region + REFINE_MARGIN_MM, region)
@@ -80,6 +85,7 @@ class PelvicPlanner(ExperimentPlanner):
         else:
             low, high = self.recipe.window_hu or default_window(survey)
             values |= {"mean": (low + high) / 2, "std": (high - low) / 2}
+            values |= {} if self.recipe.window_hu else {"tail_slope": TAIL_SLOPE}
         return values | {"percentile_00_5": low, "percentile_99_5": high}
 
     def _configure(
@@ -87,7 +93,7 @@ class PelvicPlanner(ExperimentPlanner):
     ) -> dict[str, Any]:
         shape, batch_size = np.maximum(np.round(image_mm / spacing), PATCH_STEP), self.recipe.batch_size
         if self.size == "small" and (patch is None or np.prod(patch) > SMALL_PATCH_VOXELS):
-            patch = small_patch(np.minimum((organs_mm + CONTEXT_MM) / spacing, shape))
+            patch = small_patch(np.minimum((organs_mm + CONTEXT_MM) / spacing, shape), spacing)
         elif patch is None:
             stock = self.get_plans_for_configuration(spacing, shape, name, shape.prod() * len(self.dataset), {})
             patch, batch_size = stock["patch_size"], batch_size or stock["batch_size"]
@@ -135,9 +141,9 @@ def coarsened(spacing: NDArray, extent_mm: NDArray, voxels: int) -> NDArray:
     return np.maximum(spacing, floor / 10)
 
 
-def small_patch(wanted: NDArray) -> NDArray:
-    """The patch within the small size's budget that comes closest to covering `wanted` voxels on every axis."""
+def small_patch(wanted: NDArray, spacing: NDArray) -> NDArray:
+    """`wanted` voxels, shortened where they are longest until they fit the budget. Width goes last: it tells sides."""
     patch = np.maximum(np.ceil(wanted / PATCH_STEP), 2) * PATCH_STEP
     while patch.prod() > SMALL_PATCH_VOXELS:
-        patch[np.argmax(patch / np.sqrt(wanted))] -= PATCH_STEP
+        patch[np.argmax(patch * spacing * (1, 1, 0.75) * (patch > 2 * PATCH_STEP))] -= PATCH_STEP
     return patch.astype(int)

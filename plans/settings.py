@@ -6,7 +6,7 @@ from nnunet_pelvic.structures.recipe import Recipe
 
 Size = Literal["paper", "small"]
 
-_COMMON: dict[str, Any] = {"foreground_share": 0.8, "frozen_norm_share": 0.2, "mirror": ()}
+_COMMON: dict[str, Any] = {"foreground_share": 0.8, "frozen_norm_share": 0.1, "mirror": ()}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "pelvic-unet": _COMMON
     | {

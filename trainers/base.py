@@ -291,13 +291,13 @@ class MaskedTrainer(nnUNetTrainer):
         super().load_checkpoint(filename_or_checkpoint)
         self.schedule.progress, self.schedule.steps = recorded["schedule"]["progress"], recorded["schedule"]["steps"]
 
-    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+    def perform_actual_validation(self, save_probabilities: bool = False, deadline: float | None = None) -> None:
         if self.fold == "all":
             self.print_to_log_file("This model saw every case, so there are no held-out figures.")
         elif self.local_rank == 0:
             self.set_deep_supervision_enabled(False)
             with torch.compiler.set_stance("force_eager"):
-                scores = validate(self, save_probabilities=save_probabilities)
+                scores = validate(self, save_probabilities=save_probabilities, deadline=deadline)
             self.set_deep_supervision_enabled(self.enable_deep_supervision)
             listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
             self.print_to_log_file(f"Fold {self.fold}: DSC on held-out patients, where contoured: {listed}")

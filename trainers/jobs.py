@@ -74,7 +74,7 @@ class FoldJob:
             if not (self.folder / CHECKPOINT).exists():
                 with requeue_postponed(trainer.pause.set):
                     trainer.run_training()
-            trainer.perform_actual_validation()
+            trainer.perform_actual_validation(deadline=deadline)
 
     def checkpoint(self) -> Any:
         """submitit calls this near the job's time limit, once the trainer has saved, and queues what it returns."""

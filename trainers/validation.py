@@ -1,5 +1,6 @@
 """Scores a fold's held-out patients, each structure only on the slices where it was contoured."""
 
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -53,8 +54,11 @@ def _export(trainer: Any, dataset: Any, case: str, target: Path, save_probabilit
     )
 
 
-def validate(trainer: Any, *, save_probabilities: bool) -> dict[str, float]:
-    """Write nnU-Net's ``validation`` folder, and what removing islands gains. Returns each structure's mean DSC."""
+def validate(trainer: Any, *, save_probabilities: bool, deadline: float | None = None) -> dict[str, float]:
+    """Write nnU-Net's ``validation`` folder, and what removing islands gains. Returns each structure's mean DSC.
+
+    After the `deadline`, by `time.monotonic`, no further patient is begun.
+    """
     info, folder = trainer.info, Path(trainer.output_folder, "validation")
     folder.mkdir(exist_ok=True)
     write_json(folder / "dataset.json", trainer.dataset_json)
@@ -62,6 +66,9 @@ def validate(trainer: Any, *, save_probabilities: bool) -> dict[str, float]:
     dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
     per_case, scores, gains = [], defaultdict(list), defaultdict(list)
     for case in held_out:
+        if per_case and deadline is not None and time.monotonic() > deadline:
+            trainer.print_to_log_file(f"Time is up: {len(per_case)} of {len(held_out)} held-out patients were scored.")
+            break
         _export(trainer, dataset, case, folder / case, save_probabilities)
         files = [
             where / f"{case}.nii.gz"

@@ -13,6 +13,7 @@ from nnunet_pelvic.evaluation.metrics import Boundary, compare
 from nnunet_pelvic.evaluation.pairing import Pair
 from nnunet_pelvic.evaluation.results import BAD_REFERENCE, IDENTICAL, NO_DOSE, NOT_COMPARED, Note, Score
 from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.structures.names import could_be_organ
 from nnunet_pelvic.work import each
 
 if TYPE_CHECKING:
@@ -57,7 +58,11 @@ def score_cases(pairs: Sequence[Pair], scorer: Scorer) -> tuple[list[Score], lis
     """Every case's scores, what was left out, and the aligner that gives the structures that were scored."""
     results = dict(each(scorer, pairs, "Scoring"))
     # What the models were meant to contour is known only now. Cases in which it was missed are scored again.
-    meant = {key for result in results.values() if isinstance(result, _CaseResult) for key in result.offered}
+    scored = [result for result in results.values() if isinstance(result, _CaseResult)]
+    meant = {key for result in scored for key in result.offered}
+    if scorer.aligner.protocol is None and any(result.scores for result in scored):
+        # An organ that every prediction has lost must not leave the means either.
+        meant |= {key for result in scored for name, key in result.unused.items() if could_be_organ(name)}
     scorer = replace(scorer, aligner=replace(scorer.aligner, wanted=meant))
     again = [
         pair

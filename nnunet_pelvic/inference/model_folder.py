@@ -95,7 +95,10 @@ def _inputs(plans: dict[str, Any], name: str) -> list[object]:
     """What decides the numbers that a network is given."""
     configuration = _complete_configuration(plans, name)
     shared = [plans["transpose_forward"], plans["foreground_intensity_properties_per_channel"]]
-    return [*shared, *(configuration[key] for key in ("spacing", "patch_size", "preprocessor_name"))]
+    return [
+        *shared,
+        *(configuration.get(key) for key in ("spacing", "spacing_tolerance", "patch_size", "preprocessor_name")),
+    ]
 
 
 def _complete_configuration(plans: dict[str, Any], name: str) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Segmenter:
         plans, configuration = stage.info.plans, stage.info.configuration
         if configuration["preprocessor_name"] != "PelvicPreprocessor":
             return stock.preprocess(stage.info, self.model.dataset_json, ct, self.settings.orientation)
-        return preprocess(ct, box, configuration["spacing"], plans["foreground_intensity_properties_per_channel"]["0"])
+        return preprocess(ct, box, configuration, plans["foreground_intensity_properties_per_channel"]["0"])
 
     def _predict(self, stage: Stage, ct: Volume, body: Mask, box: Box, *, exact: bool = False) -> Prediction:
         image, ensemble = self.prepare(stage, ct, box), stage.ensemble(self.settings.device, exact=self.settings.exact)

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic.geometry.grid import Box, Grid, Shape, bounding_box, box_between
 from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.plugin.preprocessing import BODY_MARGIN_MM, padded_box
 
 # Shares of a tile's edge.
 EXACT_OVERLAP = 0.5  # nnU-Net's
-OVERLAP = 0.25
 SCOUT_SLIVER = 0.1  # the scout leaves out a rim this thin, both sides together, rather than add a row of tiles
 REGION_MARGIN = 0.125
+OVERLAP_VOXELS = 16  # at least, unless that is over half a tile; the errors at a tile's edge do not grow with it
 
 SCOUT_LOGIT = -1.0  # above it, the scout counts a voxel as a possible organ
 NEAR_LOGIT = -4.0  # above it, logits are kept
@@ -113,8 +114,11 @@ def tile_starts(low: int, high: int, size: int, tile: int, overlap: float, slive
 
 
 def _layout(region: Box, shape: Shape, patch: Shape, overlap: float, sliver: float = 0.0) -> list[list[int]]:
-    axes = zip(region, shape, patch, strict=True)
-    return [tile_starts(part.start, part.stop, size, tile, overlap, sliver) for part, size, tile in axes]
+    """`overlap` is in voxels."""
+    return [
+        tile_starts(part.start, part.stop, size, tile, min(overlap / tile, EXACT_OVERLAP), sliver)
+        for part, size, tile in zip(region, shape, patch, strict=True)
+    ]
 
 
 def _gaussian(patch: Shape) -> NDArray[np.float32]:
@@ -136,7 +140,8 @@ class Tiler:
 
     def exact(self) -> Prediction:
         """Half-overlapping tiles over the whole image, as ``nnUNetv2_predict --disable_tta`` places them."""
-        return self._sweep(self._whole(EXACT_OVERLAP))
+        shape = self.image.grid.shape
+        return self._sweep(_layout(box_between((0, 0, 0), shape), shape, self.ensemble.patch, math.inf))
 
     def fast(self) -> Prediction:
         """One network looks for the organs in tiles that hardly overlap; then all segment the region that has them.
@@ -144,23 +149,20 @@ class Tiler:
         The whole body is segmented instead if the scout misses a structure, or if one runs out of the region.
         """
         shape, patch = self.image.grid.shape, self.ensemble.patch
-        scout, whole = self._whole(0.0, SCOUT_SLIVER), self._whole(OVERLAP)
+        body = padded_box(self.body, BODY_MARGIN_MM) if self.body else box_between((0, 0, 0), shape)
+        scout, whole = _layout(body, shape, patch, 0, SCOUT_SLIVER), _layout(body, shape, patch, OVERLAP_VOXELS)
         scouted = math.prod(map(len, scout))
         if math.prod(map(len, whole)) * self.ensemble.size <= 2 * scouted:
             return self._sweep(whole)
         region = self._scout(scout)
-        layout = whole if region is None else _layout(region, shape, patch, OVERLAP)
+        layout = whole if region is None else _layout(region, shape, patch, OVERLAP_VOXELS)
         prediction = self._sweep(layout)
         faces = [(axis, at) for axis, starts in enumerate(layout) for at in (starts[0], starts[-1] + patch[axis] - 1)]
-        if any(0 < at < shape[axis] - 1 and prediction.reaches(axis, at) for axis, at in faces):
+        if layout != whole and any(0 < at < shape[axis] - 1 and prediction.reaches(axis, at) for axis, at in faces):
             scouted += prediction.tiles
             prediction = self._sweep(whole)
         prediction.tiles += scouted
         return prediction
-
-    def _whole(self, overlap: float, sliver: float = 0.0) -> list[list[int]]:
-        shape = self.image.grid.shape
-        return _layout(box_between((0, 0, 0), shape), shape, self.ensemble.patch, overlap, sliver)
 
     def _run(self, layout: Sequence[Sequence[int]], members: int) -> Iterator[tuple[NDArray, Box, list[NDArray]]]:
         """For each tile: the first image voxel in it, the part of it that is not padding, and the outputs there."""

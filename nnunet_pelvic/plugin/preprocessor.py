@@ -55,7 +55,7 @@ class PelvicPreprocessor(DefaultPreprocessor):
             middle = Mask(np.ones((1, 1, 1), bool), body.grid)  # a stand-in for a case that this stage will not use
             box = padded_box(middle if region.empty else region, REFINE_MARGIN_MM)
         intensity = plans_manager.foreground_intensity_properties_per_channel["0"]
-        image = preprocess(Volume(data[0], body.grid), box, configuration_manager.spacing, intensity)
+        image = preprocess(Volume(data[0], body.grid), box, configuration_manager.configuration, intensity)
         properties["shape_before_cropping"] = body.grid.shape
         properties["bbox_used_for_cropping"] = [[part.start, part.stop] for part in box]
         properties["shape_after_cropping_and_before_resampling"] = body.grid.crop(box).shape

@@ -134,3 +134,13 @@ def find_pairs(names: Sequence[str]) -> list[tuple[str, str]]:
     rights = {stem: name for name in names for stem in stems(name, "right")}
     found = ((name, rights[stem]) for name in names for stem in sorted(stems(name, "left")) if stem in rights)
     return list(dict.fromkeys(pair for pair in found if pair[0] != pair[1]))
+
+
+def could_be_organ(name: str) -> bool:
+    """Whether it is a known organ, or else neither a target, a planning aid, the outline nor a variant of an organ."""
+    if organ := organ_named(name):
+        return organ.name != "External"
+    variant = any(organ_named(run) for run in word_runs(name) if len(run) > 3)
+    return not variant and not re.search(
+        r"[cgip]tv|prv|couch|bolus|ring|dose|marker|wall|[~+]|^(z|x|opt(?!ic))", plain(name)
+    )

@@ -201,3 +201,10 @@ def test_earlier_results_are_replaced_only_on_request_and_wholly(clinic):
         evaluate(reference, reference, out, metrics_only=True)
     score(clinic, reference, clinic.masks("model", clinic.organs(shift=1)))
     assert sorted(file.name for file in out.iterdir()) == ["metrics.csv", "mine.txt"]
+
+
+def test_an_organ_that_every_prediction_lost_is_a_miss_without_a_protocol_too(clinic):
+    organs = clinic.organs()
+    reference = clinic.masks("ref", organs | {"Bladder_Wall": organs["Bladder"], "Body": organs["Bladder"]})
+    result = score(clinic, reference, clinic.masks("model", {"Parotid_L": organs["LeftParotid"]}))
+    assert by_structure(result) == {"Bladder": 0, "LeftParotid": 1}
