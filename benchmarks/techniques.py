@@ -22,6 +22,7 @@ from nnunet_pelvic.trainers.train import train
 
 Arms = dict[str, Callable[[], int]]  # each makes a dataset; the first is the one that the others are compared with
 ELONGATED = ("SpinalCord", "Esophagus")
+QUICK = {"network": "pelvic-unet", "features": [8, 24, 48, 96], "window_hu": None}  # learns in a few minutes
 
 
 def arms(dataset_id: int, changes: Mapping[str, Mapping[str, Any]]) -> Arms:
@@ -37,7 +38,7 @@ def resolution(data: Path, scratch: Path) -> tuple[Arms, Path]:
         case = phantom("head-neck", seed, spacing_mm=(2.0, 1.0, 1.0))
         write_mask_folder(replace(case, dose=None), scratch / ("train" if seed < 8 else "test") / f"phantom_{seed}")
     convert(scratch / "train", 10, protocol.without({spec.name for spec in protocol.structures} - set(kept)))
-    return arms(10, {"off": {"refine": None}, "on": {}}), scratch / "test"
+    return arms(10, {"off": {"recipe": QUICK, "refine": None}, "on": {"recipe": QUICK}}), scratch / "test"
 
 
 def extension(data: Path, scratch: Path) -> tuple[Arms, Path]:
@@ -54,7 +55,7 @@ def extension(data: Path, scratch: Path) -> tuple[Arms, Path]:
     protocol = load_protocol(datasets.EXAMPLES / "openkbp.toml")
     convert(scratch / "train", 20, protocol)
     extended = [spec.model_dump() | {"extend": spec.name in ELONGATED} for spec in protocol.structures]
-    return arms(20, {"off": {}, "on": {"structures": extended}}), scratch / "test"
+    return arms(20, {"off": {"recipe": QUICK}, "on": {"recipe": QUICK, "structures": extended}}), scratch / "test"
 
 
 def ablation(data: Path, scratch: Path) -> tuple[Arms, Path]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-PROGRAM = Path(shutil.which("nnunet-pelvic") or Path(sys.executable).with_name("nnunet-pelvic"))
+PROGRAM = Path(shutil.which("nnunet-pelvic", path=Path(sys.executable).parent) or shutil.which("nnunet-pelvic") or "")
 
 
 @dataclass(frozen=True)

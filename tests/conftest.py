@@ -23,6 +23,11 @@ def data() -> Path:
     return Path(os.environ["NNUNET_PELVIC_DATA"])
 
 
+@pytest.fixture(scope="session")
+def second_reader():
+    pytest.importorskip("rt_utils", reason="rt-utils needs libGL", exc_type=ImportError)
+
+
 @pytest.fixture(autouse=True)
 def nnunet_folders(tmp_path, monkeypatch):
     """No test touches the user's own datasets or models."""

@@ -296,8 +296,7 @@ class MaskedTrainer(nnUNetTrainer):
             self.print_to_log_file("This model saw every case, so there are no held-out figures.")
         elif self.local_rank == 0:
             self.set_deep_supervision_enabled(False)
-            with torch.compiler.set_stance("force_eager"):
-                scores = validate(self, save_probabilities=save_probabilities, deadline=deadline)
+            scores = validate(self, save_probabilities=save_probabilities, deadline=deadline)
             self.set_deep_supervision_enabled(self.enable_deep_supervision)
             listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
             self.print_to_log_file(f"Fold {self.fold}: DSC on held-out patients, where contoured: {listed}")

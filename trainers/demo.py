@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 TRAINING_PATIENTS, TEST_PATIENTS = 16, 4
 
 
-def demo(output: Path | str, *, minutes: float = 5.0) -> Evaluation:
+def demo(output: Path | str, *, minutes: float = 4.0) -> Evaluation:
     """Export phantoms, convert them, train, contour unseen ones, and write ``output/report/report.html``.
 
     Everything is kept in `output`: the user's own nnU-Net folders are not touched.

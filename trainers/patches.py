@@ -76,7 +76,9 @@ class Patches:
         self.targets = torch.tensor([[False, *row, *row] for row in members], device=device)
         self.first_body_state = 1 + len(info.codes)
         self.random = np.random.default_rng(seed)
-        self.readers = ThreadPoolExecutor(READERS) if device.type == "cuda" else None
+        self.readers = None
+        if device.type == "cuda":  # a new thread would pin its memory through the first GPU, whichever is ours
+            self.readers = ThreadPoolExecutor(READERS, "patches", torch.cuda.set_device, (device.index or 0,))
         self.ahead: deque[Future[_Crop]] = deque()
 
     def __next__(self) -> Batch:

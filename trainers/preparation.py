@@ -70,7 +70,7 @@ class Dataset:
                 raise InputError("This model's plans transpose the axes, so it cannot get a fine stage. Train anew.")
             fine = model.fine.info.configuration if model.fine else own[REFINE_CONFIGURATION]
             configurations[REFINE_CONFIGURATION] = copy.deepcopy(fine) | {"refined_codes": refined_codes(self.info)}
-        name = plans["plans_name"].removesuffix(suffix) + suffix
+        name = plans["plans_name"] + suffix
         for key, configuration in configurations.items():
             configuration["data_identifier"] = f"{name}_{key}"
         ours = plans[KEY] | {"digest": self.info.digest, "derived_from": plans[KEY]["digest"]}

@@ -19,6 +19,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.torch_backend import choose_device
 from nnunet_pelvic.plans.settings import Size
+from nnunet_pelvic.structures.dataset_info import KEY
 from nnunet_pelvic.trainers.adoption import model_folder
 from nnunet_pelvic.trainers.base import MaskedTrainer
 from nnunet_pelvic.trainers.fine_tuning import start_from
@@ -52,6 +53,8 @@ def train(
     dataset = Dataset(paths.raw_dataset(dataset_id))
     chosen = _folds(folds, dataset)
     plans = dataset.plans_like(load_model(base), "Tuned") if base else dataset.plan(size)
+    if plans[KEY]["size"] == "paper" and minutes is None and not slurm and choose_device(device).type == "cpu":
+        log.warning("There is no GPU, and a full-size network takes months on a CPU. Consider --size small.")
     prepare = partial(start_from, Path(base).absolute()) if base else None
     return run_plans(
         dataset, plans, chosen, prepare, minutes=minutes, began=began, device=device, slurm=slurm, overwrite=overwrite

@@ -1,5 +1,6 @@
 """Scores a fold's held-out patients, each structure only on the slices where it was contoured."""
 
+import copy
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -15,7 +16,7 @@ from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.islands import GAINS_FILE, stray_voxels
 from nnunet_pelvic.inference.tiling import FLOOR_LOGIT, Tiler
-from nnunet_pelvic.inference.torch_backend import TorchEnsemble
+from nnunet_pelvic.inference.torch_backend import TorchEnsemble, fold_norms
 from nnunet_pelvic.structures.annotation import Range, annotated_ranges
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.trainers.cases import canonical_image
@@ -31,11 +32,12 @@ def overlap(found: Mask, truth: Mask, known: Range) -> dict[str, float]:
     return {"Dice": dice, "TP": both, "FP": predicted - both, "FN": reference - both}
 
 
-def _export(trainer: Any, dataset: Any, case: str, target: Path, save_probabilities: bool) -> None:
+def _export(
+    trainer: Any, ensemble: TorchEnsemble, dataset: Any, case: str, target: Path, save_probabilities: bool
+) -> None:
     plans, configuration = trainer.plans_manager, trainer.configuration_manager
     data, _, _, properties = dataset.load_case(case)
     image, body = canonical_image(data, properties, plans.transpose_backward)
-    ensemble = TorchEnsemble([trainer.module], configuration.patch_size, plans.transpose_forward, trainer.device)
     prediction = Tiler(image, ensemble, body.on(image.grid)).fast()
     logits = np.full((len(trainer.info.protocol.names), *image.grid.shape), FLOOR_LOGIT, np.float16)
     for output in map(trainer.info.protocol.names.index, trainer.names):
@@ -64,12 +66,14 @@ def validate(trainer: Any, *, save_probabilities: bool, deadline: float | None =
     write_json(folder / "dataset.json", trainer.dataset_json)
     _, held_out = trainer.do_split()
     dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
+    patch, forward = trainer.configuration_manager.patch_size, trainer.plans_manager.transpose_forward
+    ensemble = TorchEnsemble([fold_norms(copy.deepcopy(trainer.module))], patch, forward, trainer.device)
     per_case, scores, gains = [], defaultdict(list), defaultdict(list)
     for case in held_out:
         if per_case and deadline is not None and time.monotonic() > deadline:
             trainer.print_to_log_file(f"Time is up: {len(per_case)} of {len(held_out)} held-out patients were scored.")
             break
-        _export(trainer, dataset, case, folder / case, save_probabilities)
+        _export(trainer, ensemble, dataset, case, folder / case, save_probabilities)
         files = [
             where / f"{case}.nii.gz"
             for where in (folder, Path(trainer.preprocessed_dataset_folder_base, "gt_segmentations"))

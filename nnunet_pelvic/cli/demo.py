@@ -7,7 +7,7 @@ from typer import Option
 
 def command(
     output: Annotated[Path, Option("-o", "--output", help="A new folder for everything.")] = Path("nnunet-pelvic-demo"),
-    minutes: Annotated[float, Option(min=0.01, help="How long to train.")] = 5.0,
+    minutes: Annotated[float, Option(min=0.01, help="How long to train.")] = 4.0,
 ) -> None:
     """Run the whole job on synthetic pelvic phantoms."""
     from nnunet_pelvic.trainers.demo import demo

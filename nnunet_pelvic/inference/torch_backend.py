@@ -33,8 +33,18 @@ def fold_norms(network: nn.Module) -> nn.Module:
     return network
 
 
+class _OneDnnConv3d(nn.Conv3d):
+    """For one small tile, torch would pick a plain convolution that takes three times as long."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.mkldnn_convolution(
+            x, self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups
+        )  # type: ignore[arg-type]
+
+
 class TorchEnsemble:
     """Args:
+    networks: They are changed in place, and are for prediction only from then on.
     patch: The plans' patch size, of two axes for a 2D network.
     forward: The plans' transposition from the image's axes to the network's.
     """
@@ -46,6 +56,10 @@ class TorchEnsemble:
         self.patch, self.size, self.device = shape3(np.take([1, *patch][-3:], self.backward)), len(networks), device
         self.layout = torch.channels_last if self.flat else torch.channels_last_3d
         self.networks = [network.to(device, memory_format=self.layout).eval() for network in networks]  # type: ignore[call-overload]
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():
+            for module in (module for network in networks for module in network.modules()):
+                if type(module) is nn.Conv3d and module.padding_mode == "zeros" and isinstance(module.padding, tuple):
+                    module.__class__ = _OneDnnConv3d
 
     @torch.inference_mode()
     def __call__(self, tile: NDArray, members: int) -> tuple[NDArray, NDArray | None]:

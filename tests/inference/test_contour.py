@@ -32,6 +32,7 @@ def codes(quality, name=None):
     return {flag.code for flag in (quality.structures[name] if name else quality).flags}
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_dicom_gives_an_rtstruct_whose_union_contains_its_parts(trained, tmp_path, cli):
     write_export(CASE, tmp_path / "Smith", structures=False)
     assert cli("contour", tmp_path / "Smith", "-m", trained.model, "-o", tmp_path / "out", "--verify").status == 0

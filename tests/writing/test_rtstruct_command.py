@@ -68,6 +68,7 @@ def our_table(protocol):
     return DatasetInfo(digest="0", protocol=load_protocol(protocol), codes=codes, cases={}).to_dataset_json()
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_overlap_codes_in_another_orientation_are_decoded_and_get_the_outline(convert, ct, protocol, tmp_path):
     file = save(tmp_path / "p" / "case.nii.gz", Volume(LABELS, ct.grid).reoriented(RAS), our_table(protocol))
     masks = convert(file, "--verify")
@@ -144,6 +145,7 @@ def test_a_nifti_ct_is_refused(cli, ct, tmp_path):
     assert outcome.status and "holds no DICOM CT" in outcome.err
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_real_masks_come_back_voxel_for_voxel_and_only_on_their_own_ct(cli, data, tmp_path, dicom_errors):
     folder, dicom = data / "head-neck-cohort/test/pt_293", data / "head-neck-dicom/test"
     assert "another scan" in cli("rtstruct", dicom / "pt_304", folder, "-o", tmp_path / "rs.dcm").err

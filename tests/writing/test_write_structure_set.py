@@ -42,6 +42,7 @@ def out(tmp_path):
     return tmp_path / "rs.dcm"
 
 
+@pytest.mark.usefixtures("second_reader")
 @pytest.mark.parametrize("keyholes", [False, True])
 @pytest.mark.parametrize("position", [*POSITIONS, TURNED], ids=str)
 @settings(max_examples=4)
@@ -104,6 +105,7 @@ def test_a_contour_past_64_kb_is_written_whole(ct, out, dicom_errors):
     assert dicom_errors(out) == []
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_an_empty_structure_is_an_roi_without_contours(ct, out, dicom_errors, caplog):
     write_structure_set(out, ct, [Structure("Nothing", Contours(())), ring(ct)], verify=True)
     assert [(s.name, s.shape.empty) for s in read_structures(out)] == [("Nothing", True), ("Ring", False)]
@@ -136,6 +138,7 @@ def test_names_survive_in_any_character_set(make_ct, out, dicom_errors, declared
     assert dicom_errors(out) == []
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_a_sloppy_header_is_not_passed_on(make_ct, out, dicom_errors):
     sloppy = {"StudyDate": "2020.01.31", "StudyTime": "10:20:30", "PatientBirthDate": "ANON", "PatientSex": "m"}
     ct = make_ct(**sloppy, StudyID="x" * 40, StudyInstanceUID="", FrameOfReferenceUID="", PatientIdentityRemoved="YES")
@@ -178,6 +181,7 @@ def test_names_are_always_short_and_unique(wanted, taken):
     assert len({name.casefold() for name in names} - {name.casefold() for name in taken}) == len(wanted)
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_adding_keeps_the_existing_rois_and_withdraws_approval(ct, out, dicom_errors):
     first = out.with_name("first.dcm")
     write_structure_set(first, ct, [ring(ct, "Body", kind="EXTERNAL")])
@@ -221,6 +225,7 @@ def test_verifying_notices_one_wrong_voxel(ct, out):
         verify_structure_set(out, ct, [structure])
 
 
+@pytest.mark.usefixtures("second_reader")
 def test_rt_utils_notices_a_contour_that_names_the_wrong_slice(ct, out):
     write_structure_set(out, ct, [ring(ct)])
     dataset = dcmread(out)
@@ -237,6 +242,7 @@ def test_verifying_without_rt_utils_says_what_to_install_and_writes_nothing(ct, 
     assert not out.exists()
 
 
+@pytest.mark.usefixtures("second_reader")
 @pytest.mark.parametrize("position", ["HFS", "FFP", "HFDL"])
 def test_rt_utils_opens_the_file_with_the_ct_itself(make_ct, out, position):
     from rt_utils import RTStructBuilder
@@ -259,6 +265,7 @@ def test_plastimatch_reads_the_same_voxels(ct, out, keyholes):
     assert np.array_equal(read_volume(out.parent / "masks" / "Noise.mha").array > 0, voxels)
 
 
+@pytest.mark.usefixtures("second_reader")
 @pytest.mark.parametrize(
     "name",
     [
@@ -272,6 +279,7 @@ def test_a_set_for_each_real_ct_is_valid_and_reads_back(data, out, dicom_errors,
     assert dicom_errors(out) == []
 
 
+@pytest.mark.usefixtures("second_reader")
 @pytest.mark.parametrize("name", ["pelvis-raystation-a", "oncentra-phantom", "head-neck-dicom/test/pt_293"])
 def test_adding_to_a_real_set_leaves_its_contours_as_they_are(data, out, dicom_errors, name):
     (case,) = find_cases(data / name).cases
