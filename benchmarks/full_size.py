@@ -1,4 +1,4 @@
-"""One real training step of each paper's network, at its full size and without compiling."""
+"""One real training step and one tile's prediction with each paper's network, at its full size and without compiling."""
 
 from pathlib import Path
 
@@ -6,14 +6,14 @@ import torch
 
 from benchmarks.timing import Row, time_call
 from nnunet_pelvic.dataset_conversion.convert import convert
-from nnunet_pelvic.inference.torch_backend import choose_device
+from nnunet_pelvic.inference.torch_backend import TorchEnsemble, choose_device, fold_norms
 from nnunet_pelvic.phantoms.anatomy import phantom
 from nnunet_pelvic.phantoms.export import write_export
 from nnunet_pelvic.trainers.jobs import trainer_for
 from nnunet_pelvic.trainers.preparation import Dataset
 
 
-def one_step(site: str, number: int, scratch: Path) -> Row:
+def one_step(site: str, number: int, scratch: Path) -> list[Row]:
     dataset = Dataset(convert(write_export(phantom(site, 0), scratch / site), number, site).folder)
     dataset.preprocess(plans := dataset.plan("paper"))
     trainer = trainer_for(plans)(plans, "3d_fullres", "all", dataset.json, choose_device())
@@ -24,11 +24,14 @@ def one_step(site: str, number: int, scratch: Path) -> Row:
         lambda: losses.append(trainer.train_step(batch)["loss"].item()), repeats=3 if torch.cuda.is_available() else 1
     )
     parameters = sum(parameter.numel() for parameter in trainer.network.parameters())
-    return Row(
-        f"`{site}`: {parameters:,} parameters, {list(batch['data'].shape)}, loss {losses[0]:.3f}, {trainer.device}",
-        cost,
-    )
+    trainer.set_deep_supervision_enabled(False)
+    tile = batch["data"][0, 0].cpu().numpy().copy()
+    ensemble = TorchEnsemble([fold_norms(trainer.network)], tile.shape, (0, 1, 2), trainer.device)
+    return [
+        Row(f"`{site}`, {parameters:,} parameters: a step on {list(batch['data'].shape)}, loss {losses[0]:.3f}", cost),
+        Row(f"`{site}`: one tile, {trainer.device}", time_call(lambda: ensemble(tile, 1), repeats=1)),
+    ]
 
 
 def run(data: Path, scratch: Path) -> list[Row]:
-    return [one_step("pelvis", 4, scratch), one_step("male-pelvis", 5, scratch)]
+    return one_step("pelvis", 4, scratch) + one_step("male-pelvis", 5, scratch)

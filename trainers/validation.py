@@ -68,7 +68,8 @@ def validate(trainer: Any, *, save_probabilities: bool, deadline: float | None =
     dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
     patch, forward = trainer.configuration_manager.patch_size, trainer.plans_manager.transpose_forward
     ensemble = TorchEnsemble([fold_norms(copy.deepcopy(trainer.module))], patch, forward, trainer.device)
-    per_case, scores, gains = [], defaultdict(list), defaultdict(list)
+    per_case: list[dict[str, Any]] = []
+    scores, gains = defaultdict(list), defaultdict(list)
     for case in held_out:
         if per_case and deadline is not None and time.monotonic() > deadline:
             trainer.print_to_log_file(f"Time is up: {len(per_case)} of {len(held_out)} held-out patients were scored.")

@@ -37,9 +37,8 @@ class _OneDnnConv3d(nn.Conv3d):
     """For one small tile, torch would pick a plain convolution that takes three times as long."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.mkldnn_convolution(
-            x, self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups
-        )  # type: ignore[arg-type]
+        padding, stride = shape3(self.padding), self.stride
+        return torch.mkldnn_convolution(x, self.weight, self.bias, padding, stride, self.dilation, self.groups)
 
 
 class TorchEnsemble:
