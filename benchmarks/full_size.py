@@ -1,4 +1,4 @@
-"""One real training step and one tile's prediction with each paper's network, at its full size and without compiling."""
+"""One real training step and one tile of each paper's network, at its full size and without compiling."""
 
 from pathlib import Path
 

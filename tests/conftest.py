@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import submitit  # noqa: F401 (imported after absl, it would close pytest's captured streams)
 from hypothesis import settings
 
 from nnunet_pelvic.cli import main
@@ -64,6 +65,8 @@ class Trained:
 
 @pytest.fixture(scope="session")
 def _trained(tmp_path_factory) -> Trained:
+    import torch
+
     from nnunet_pelvic.dataset_conversion.convert import convert
     from nnunet_pelvic.trainers.train import train
     from tests.toy import toy_protocol, write_toy_cohort
@@ -73,6 +76,7 @@ def _trained(tmp_path_factory) -> Trained:
         for name in ROOTS:
             patch.setenv(name, str(home / name))
         convert(write_toy_cohort(home / "export"), 1, toy_protocol())
+        torch.manual_seed(0)
         return Trained(home, train(1, folds=[0, 1], device="cpu"))
 
 

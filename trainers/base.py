@@ -152,6 +152,7 @@ class MaskedTrainer(nnUNetTrainer):
                 device=self.device,
                 forward=self.plans_manager.transpose_forward,
                 augment=augment,
+                seed=int(torch.randint(2**31, ())) + self.local_rank,  # so that seeding torch repeats a run
             )
 
         if not usable(training):

@@ -89,7 +89,7 @@ class Segmenter:
 
     def _predict(self, stage: Stage, ct: Volume, body: Mask, box: Box, *, exact: bool = False) -> Prediction:
         image, ensemble = self.prepare(stage, ct, box), stage.ensemble(self.settings.device, exact=self.settings.exact)
-        # The short cuts were measured on our trainers' networks, so other projects' get all of nnU-Net's tiles.
+        # The short cuts are made for our trainers' networks, so other projects' get all of nnU-Net's tiles.
         everything = self.settings.exact or not stage.info.is_ours
         activation = stock.contenders if self.model.softmax_outputs else np.asarray
         tiler = Tiler(image, ensemble, None if everything else body.on(image.grid), activation)

@@ -4,6 +4,7 @@ import sys
 import zipfile
 
 import pytest
+import torch
 
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.mask_folder import write_mask_folder
@@ -72,6 +73,7 @@ def test_a_package_holds_no_pickle_and_a_changed_one_is_refused(trained, tmp_pat
 def test_a_student_learns_from_the_ensemble_and_is_scored_beside_it(trained, tmp_path):
     write_mask_folder(toy_case(7), tmp_path / "test" / "a")
     write_mask_folder(toy_case(8, without=("Ball_L", "Ball_R", "Tube")), tmp_path / "more" / "b")
+    torch.manual_seed(0)
     result = distill(trained.model, unlabelled=tmp_path / "more", test=tmp_path / "test", width=8)
     student = load_model(result.student).coarse.info
     assert (student.folds, student.configuration["architecture"]["arch_kwargs"]["features_per_stage"]) == (

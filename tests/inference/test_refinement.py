@@ -1,4 +1,5 @@
 import numpy as np
+import torch
 
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.geometry.volume import Volume
@@ -14,6 +15,7 @@ def test_two_stages_are_one_model_and_nothing_is_invented_without_a_landmark(tmp
     refine = {"structures": ["Ball_R"], "landmarks": ["Ball_L"], "spacing_mm": [3, 2.5, 2.5]}
     recipe = {"spacing_mm": [6, 5, 5], "patch": [16, 16, 24], "epochs": 1, "steps_per_epoch": 100}
     convert(write_toy_cohort(tmp_path / "export"), 1, toy_protocol(recipe, refine=refine))
+    torch.manual_seed(0)
     folder = train(1, folds=["all"])
     assert [path.name for path in folder.parent.iterdir()] == [folder.name]
     package(folder, tmp_path / "model.zip", int8=False)
