@@ -6,7 +6,7 @@ from nnunet_pelvic.structures.recipe import Recipe
 
 Size = Literal["paper", "small"]
 
-_COMMON: dict[str, Any] = {"foreground_share": 0.8, "frozen_norm_share": 0.1, "mirror": ()}
+_COMMON: dict[str, Any] = {"foreground_share": 0.8, "frozen_norm_share": 0.1, "optimiser": "adam", "mirror": ()}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "pelvic-unet": _COMMON
     | {
@@ -46,6 +46,7 @@ def complete(recipe: Recipe, size: Size = "paper") -> Recipe:
             "features": min(SMALL_FEATURES, values["features"]),
             "epochs": min(SMALL_EPOCHS, values["epochs"]),
             "batch_size": 2,
+            "optimiser": recipe.optimiser or ("muon" if recipe.network == "pelvic-unet" else "adam"),
             "mirror": (),
             "output_bias": True,
             "frozen_norm_share": values["frozen_norm_share"] or _COMMON["frozen_norm_share"],

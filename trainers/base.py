@@ -25,6 +25,7 @@ from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.trainers.adoption import adopt_plans, check_nothing_is_stale, model_folder
 from nnunet_pelvic.trainers.cases import TrainingCase, unpack
 from nnunet_pelvic.trainers.losses import VOXELS, Loss, deeply_supervised
+from nnunet_pelvic.trainers.muon import Muon
 from nnunet_pelvic.trainers.patches import Batch, Patches
 from nnunet_pelvic.trainers.schedule import Schedule
 from nnunet_pelvic.trainers.validation import validate
@@ -39,9 +40,10 @@ CHECKING_SHARE = 0.04  # of the steps: batches that settle BatchNorm, and batche
 
 
 class MaskedTrainer(nnUNetTrainer):
-    """A subclass names its network, loss, optimiser and learning-rate decay."""
+    """A subclass names its network, loss, settings for Adam and learning-rate decay."""
 
     network_name: ClassVar[Literal["pelvic-unet", "resunet3d"]]
+    adam: ClassVar[dict[str, Any]] = {}
     network: Any
     current_epoch: int
     _best_ema: float | None
@@ -114,6 +116,12 @@ class MaskedTrainer(nnUNetTrainer):
             self.network = DistributedDataParallel(self.network, device_ids=[self.local_rank] if on_gpu else None)
         self.optimizer, self.lr_scheduler = self.configure_optimizers()
         self.was_initialized = True
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, None]:
+        if self.recipe.optimiser == "muon":
+            return Muon(self.network, self.initial_lr, **self.adam), None
+        fused = self.device.type == "cuda"
+        return torch.optim.Adam(self.network.parameters(), self.initial_lr, fused=fused, **self.adam), None
 
     def _do_i_compile(self) -> bool:
         short = self.plans_manager.plans[KEY]["size"] == "small" or (self.schedule.seconds or np.inf) < COMPILE_SECONDS

@@ -135,4 +135,6 @@ def _learn_from(teacher: Model, extra: list[TrainingCase], trainer: MaskedTraine
         target = torch.lerp(belief, batch["target"].float(), CONTOUR_SHARE * batch["mask"])
         return Batch(data=batch["data"], target=target, mask=torch.ones_like(batch["mask"]))
 
+    trainer.recipe = trainer.recipe.model_copy(update={"optimiser": "muon"})
+    trainer.optimizer, _ = trainer.configure_optimizers()
     trainer.teach, trainer.extra_cases = teach, [] if fine else extra

@@ -1,7 +1,5 @@
 """The first paper's training."""
 
-import torch
-
 from nnunet_pelvic.trainers.base import MaskedTrainer
 from nnunet_pelvic.trainers.losses import Loss, dice_bce
 
@@ -15,9 +13,6 @@ class PelvicSATrainer(MaskedTrainer):
 
     def criterion(self) -> Loss:
         return dice_bce
-
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, None]:
-        return torch.optim.Adam(self.network.parameters(), self.initial_lr, fused=self.device.type == "cuda"), None
 
     def decay(self, progress: float) -> float:
         return (1 - progress) ** DECAY_POWER

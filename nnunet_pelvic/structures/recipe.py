@@ -26,6 +26,7 @@ class Recipe(Table):
     structure_masks: bool = True
     output_bias: bool = True
     frozen_norm_share: float | None = Field(None, ge=0, lt=1)
+    optimiser: Literal["adam", "muon"] | None = None
     learning_rate: PositiveFloat | None = None
     epochs: PositiveInt | None = None
     steps_per_epoch: PositiveInt = 250
