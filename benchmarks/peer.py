@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def prepare(patients: Path, protocol: Protocol, ours: dict) -> dict:
 
 def train(plans: dict, optimiser: str, minutes: float, device: str = "cpu") -> nnUNetPredictor:
     """All of the time goes to training steps, with nnU-Net's decay following the clock."""
+    os.environ.setdefault("nnUNet_n_proc_DA", "0")  # on two cores, it makes more steps without loader processes
     dataset_json = json.loads((paths.root("nnUNet_raw") / NAME / "dataset.json").read_bytes())
     trainer = TRAINERS[optimiser](
         plans | {"continue_training": False}, "3d_fullres", "all", dataset_json, torch.device(device)

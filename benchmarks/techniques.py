@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from nnunet_pelvic.trainers.train import train
 
 Arms = dict[str, Callable[[], int]]  # each makes a dataset; the first is the one that the others are compared with
 ELONGATED = ("SpinalCord", "Esophagus")
-QUICK = {"network": "pelvic-unet", "features": [8, 24, 48, 96], "window_hu": None}  # learns in a few minutes
+QUICK = {"network": "pelvic-unet", "window_hu": None}  # learns in a few minutes
 
 
 def arms(dataset_id: int, changes: Mapping[str, Mapping[str, Any]]) -> Arms:
@@ -65,8 +67,8 @@ def ablation(data: Path, scratch: Path) -> tuple[Arms, Path]:
     return arms(30, {"all parts": {}} | {f"no {part}": {"recipe": {part: False}} for part in parts}), result.held_out
 
 
-def run_arm(make: Callable[[], int], minutes: float, patients: Path, output: Path) -> dict[tuple[str, str], float]:
-    model = train(make(), size="small", folds=["all"], minutes=minutes)
+def run_arm(dataset_id: int, minutes: float, patients: Path, output: Path) -> dict[tuple[str, str], float]:
+    model = train(dataset_id, size="small", folds=["all"], minutes=minutes)
     return {(one.structure, one.case): one.metrics.dsc for one in score(model, patients, output).scores}
 
 
@@ -92,8 +94,11 @@ if __name__ == "__main__":
     parser.add_argument("scratch", type=Path)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--minutes", type=float, default=5, help="for each arm")
+    parser.add_argument("--together", action="store_true", help="run the arms at once, sharing a GPU")
     arguments = parser.parse_args()
     scratch = arguments.scratch.absolute() / arguments.study
     datasets.use_folders_in(scratch)
     made, patients = studies[arguments.study](arguments.data, scratch)
-    print(table({name: run_arm(make, arguments.minutes, patients, scratch / name) for name, make in made.items()}))
+    with ProcessPoolExecutor(len(made) if arguments.together else 1, get_context("spawn")) as pool:
+        runs = {name: pool.submit(run_arm, made[name](), arguments.minutes, patients, scratch / name) for name in made}
+        print(table({name: run.result() for name, run in runs.items()}))
