@@ -1,25 +1,20 @@
 """DICOM to RTSTRUCT on a CPU, beside nnU-Net from NIfTI to NIfTI with the same weights.
 
-How many tiles `contour` needs depends on what the network finds, so the weights must be trained: run the `gpu`
-benchmark first, and keep its scratch folder. Five folds are five copies of its one network.
+How many tiles `contour` needs depends on what the network finds, so the weights are trained ones, from `stand_in`.
+Five folds are five copies of its one network.
 """
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import datasets
+from benchmarks import stand_in
 from benchmarks.timing import PROGRAM, Cost, Row, time_command
-from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.geometry.image_files import write_volume
 
 PEER = "`nnUNetv2_predict --disable_tta`"
 FOLDS = 5
-
-
-def model_folder(plans: str) -> Path:
-    name = paths.raw_dataset(datasets.PELVIS).name
-    return paths.root("nnUNet_results") / name / f"PelvicSATrainer__{plans}__3d_fullres"
 
 
 def time_peer(patient: Path, model: Path, scratch: Path, device: str) -> Cost:
@@ -34,8 +29,8 @@ def time_peer(patient: Path, model: Path, scratch: Path, device: str) -> Cost:
     )
 
 
-def run(data: Path, scratch: Path) -> list[Row]:
-    patient, teacher = data / "pelvis-raystation-a", model_folder("PelvicPlans")
+def run(data: Path, scratch: Path) -> Iterator[Row]:
+    patient, (teacher, student) = data / "pelvis-raystation-a", stand_in.models(data)
     five = shutil.copytree(teacher, scratch / "five", ignore=shutil.ignore_patterns("fold_*"))
     for fold in range(FOLDS):
         shutil.copytree(teacher / "fold_all", five / f"fold_{fold}")
@@ -51,11 +46,7 @@ def run(data: Path, scratch: Path) -> list[Row]:
 
     one = time_peer(patient, teacher, scratch, "cpu")
     ensemble = Cost(FOLDS * one.seconds, one.peak_gb)
-    return [
-        Row("`contour`, full size, model folder", ours(teacher), PEER, one),
-        Row("`contour`, full size, package", packaged(teacher), PEER, one),
-        Row("`contour`, full size, package of five folds", packaged(five), f"{PEER}, times five", ensemble),
-        Row(
-            "`contour`, student, package", packaged(model_folder("PelvicPlansStudent")), f"{PEER}, times five", ensemble
-        ),
-    ]
+    yield Row("`contour`, full size, package", packaged(teacher), PEER, one)
+    yield Row("`contour`, student's size, package", packaged(student), f"{PEER}, times five", ensemble)
+    yield Row("`contour`, full size, model folder", ours(teacher), PEER, one)
+    yield Row("`contour`, full size, package of five folds", packaged(five), f"{PEER}, times five", ensemble)

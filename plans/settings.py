@@ -31,6 +31,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "elastic_mm": 4.0,
     },
 }
+SMALL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "pelvic-unet": {"optimiser": "muon", "entropy_weight": 10.0, "swap_sides": True},
+    "resunet3d": {},
+}
 SMALL_FEATURES = (16, 32, 64, 128)
 SMALL_EPOCHS = 8
 
@@ -40,13 +44,13 @@ def complete(recipe: Recipe, size: Size = "paper") -> Recipe:
 
     The small size overrides what a few thousand steps on a CPU cannot afford.
     """
-    values = DEFAULTS[recipe.network] | recipe.model_dump(exclude_none=True)
+    small = SMALL_DEFAULTS[recipe.network] if size == "small" else {}
+    values = DEFAULTS[recipe.network] | small | recipe.model_dump(exclude_none=True)
     if size == "small":
         values |= {
             "features": min(SMALL_FEATURES, values["features"]),
             "epochs": min(SMALL_EPOCHS, values["epochs"]),
             "batch_size": 2,
-            "optimiser": recipe.optimiser or ("muon" if recipe.network == "pelvic-unet" else "adam"),
             "mirror": (),
             "output_bias": True,
             "frozen_norm_share": values["frozen_norm_share"] or _COMMON["frozen_norm_share"],

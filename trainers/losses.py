@@ -23,14 +23,14 @@ def _over_all_processes(sums: Tensor) -> Tensor:
     return total + (sums - sums.detach()) * distributed.get_world_size()
 
 
-def dice_bce(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """Mean binary cross-entropy minus the mean over structures of the whole batch's soft Dice."""
+def dice_bce(logits: Tensor, target: Tensor, mask: Tensor, entropy_weight: float = 1.0) -> Tensor:
+    """Mean binary cross-entropy, weighted, minus the mean over structures of the whole batch's soft Dice."""
     probability, truth = logits.sigmoid() * mask, target * mask
     entropy = functional.binary_cross_entropy_with_logits(logits, target, reduction="none") * mask
     sums = torch.stack([x.sum(VOXELS) for x in (probability * target, probability + truth, entropy, mask)])
     overlap, sizes, entropies, voxels = _over_all_processes(sums)
     dice = (2 * overlap + EPSILON) / (sizes + EPSILON) * (voxels > 0)
-    return entropies.sum() / voxels.sum().clamp(min=1) - dice.sum() / (voxels > 0).sum().clamp(min=1)
+    return entropy_weight * entropies.sum() / voxels.sum().clamp(min=1) - dice.sum() / (voxels > 0).sum().clamp(min=1)
 
 
 def weighted_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:

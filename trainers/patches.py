@@ -15,8 +15,9 @@ from torch.nn import functional
 from nnunet_pelvic.geometry.grid import box_between
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.structures.recipe import Recipe
-from nnunet_pelvic.trainers.augmentation import Deformation
+from nnunet_pelvic.trainers.augmentation import P_MIRROR, Deformation
 from nnunet_pelvic.trainers.cases import TrainingCase
+from nnunet_pelvic.trainers.symmetry import mirror_twins
 
 JITTER = 0.3  # how far from the patch's centre its organ may be, as a share of the patch
 READERS = 4
@@ -39,6 +40,7 @@ class _Crop:
     centre: NDArray
     slices: int
     deformation: Deformation
+    swapped: bool
 
 
 class Patches:
@@ -75,6 +77,9 @@ class Patches:
         members = [[name in code for code in info.codes] for name in names]
         self.targets = torch.tensor([[False, *row, *row] for row in members], device=device)
         self.first_body_state = 1 + len(info.codes)
+        self.twins = None
+        if augment and recipe.swap_sides and (twins := mirror_twins(info.protocol, names, cases, self.spacing[2])):
+            self.twins = torch.tensor(twins, device=device)
         self.random = np.random.default_rng(seed)
         self.readers = None
         if device.type == "cuda":  # a new thread would pin its memory through the first GPU, whichever is ours
@@ -116,7 +121,8 @@ class Patches:
         ranges = [summary.ranges[name] if self.recipe.structure_masks else (-1, len(image)) for name in self.names]
         tensors = [torch.from_numpy(np.array(a)) for a in (image[box], states[box], np.array(ranges, np.float32))]
         a, b, c = (tensor.pin_memory() if self.readers else tensor for tensor in tensors)
-        return _Crop(a, b, c, low, centre, len(image), deformation)
+        swapped = self.twins is not None and random.random() < P_MIRROR
+        return _Crop(a, b, c, low, centre, len(image), deformation, swapped)
 
     def _sample(self, crop: _Crop) -> tuple[Tensor, Tensor, Tensor]:
         image, states, ranges = (t.to(self.device, non_blocking=True) for t in (crop.image, crop.states, crop.ranges))
@@ -129,4 +135,7 @@ class Patches:
         target, z = self.targets[:, states], at[0].round()
         known = (z >= ranges[:, 0, None, None, None]) & (z <= ranges[:, 1, None, None, None])
         mask = (known | target | (states < self.first_body_state)) & (states > 0)
-        return crop.deformation.adjust(image) * (states > 0), target, mask
+        image = crop.deformation.adjust(image) * (states > 0)
+        if crop.swapped:
+            return image.flip(-1), target[self.twins].flip(-1), mask[self.twins].flip(-1)
+        return image, target, mask

@@ -27,6 +27,7 @@ class Recipe(Table):
     output_bias: bool = True
     frozen_norm_share: float | None = Field(None, ge=0, lt=1)
     optimiser: Literal["adam", "muon"] | None = None
+    entropy_weight: PositiveFloat | None = None
     learning_rate: PositiveFloat | None = None
     epochs: PositiveInt | None = None
     steps_per_epoch: PositiveInt = 250
@@ -36,6 +37,7 @@ class Recipe(Table):
     gamma: tuple[PositiveFloat, PositiveFloat] | None = None
     elastic_mm: float | None = Field(None, ge=0)
     mirror: tuple[Literal["superior-inferior", "left-right"], ...] | None = None
+    swap_sides: bool | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -104,3 +104,42 @@ def test_a_union_is_known_only_as_far_as_its_contoured_parts_are(unknown, top):
     extents = {"Bowel": (5, 40), "Bowel_Small": (9, 30), "Bowel_Large": (5, 40), "Bladder": (2, 9)}
     ranges = annotated_ranges(load_protocol("pelvis"), extents, unknown)
     assert (ranges["Bowel"], ranges["Bladder"]) == ((-math.inf, top), (-math.inf, math.inf))
+
+
+def sided_stream(folder, right_columns, tube_columns, protocol=PROTOCOL):
+    """Two cases, the second without its right ball. The image rises towards the patient's left."""
+    names = protocol.names
+    info = DatasetInfo(digest="", protocol=protocol, codes=code_table(protocol), cases={})
+    body, cases = Mask.from_array(np.ones(GRID.shape, bool), GRID), []
+    for unknown in ((), names[1:3]):
+        codes = np.zeros(GRID.shape, np.uint8)
+        codes[2:6, 4:8, 15:19] = info.codes.index((names[0], "Balls"))
+        codes[2:6, 4:8, right_columns] = 0 if unknown else info.codes.index((names[1], "Balls"))
+        codes[3:9, 9:13, tube_columns] = info.codes.index(("Tube",))
+        image = Volume(np.indices(GRID.shape)[2] + 1.0, GRID)
+        cases.append(TrainingCase.write(folder / f"case{len(unknown)}", image, codes, body, info, unknown))
+    patches = Patches(
+        cases, info, Recipe(swap_sides=True), names=names, patch=GRID.shape, spacing=(3, 2, 4), batch_size=24,
+        device=torch.device("cpu"), seed=0,
+    )  # fmt: skip
+    batch = next(patches)
+    return batch, batch["data"][:, 0, 0, 0, 0] > 10
+
+
+def test_a_mirrored_patch_has_left_on_the_left_and_the_masks_go_along(tmp_path):
+    batch, mirrored = sided_stream(tmp_path, slice(1, 5), slice(8, 12))
+    assert not batch["target"][:, LEFT, ..., :10].any() and not batch["target"][:, RIGHT, ..., 10:].any()
+    known = batch["mask"].flatten(2).all(2)
+    assert torch.equal(known[:, :2], batch["target"].flatten(2).any(2)[:, :2])
+    assert known[mirrored, RIGHT].all() and known[~mirrored, LEFT].all()
+    assert not known[mirrored, LEFT].all() and not known[~mirrored, RIGHT].all()
+
+
+def test_anatomy_that_is_not_symmetric_is_not_mirrored(tmp_path):
+    assert not sided_stream(tmp_path, slice(1, 5), slice(13, 19))[1].any()
+
+
+def test_a_pair_whose_names_hide_their_sides_is_not_mirrored(tmp_path):
+    union = {"name": "Balls", "union_of": ["One", "Two"]}
+    protocol = toy_protocol(structures=[{"name": "One"}, {"name": "Two"}, union, {"name": "Tube"}])
+    assert not sided_stream(tmp_path, slice(1, 5), slice(8, 12), protocol)[1].any()
