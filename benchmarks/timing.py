@@ -1,16 +1,21 @@
 """Times a job beside its peer. Each benchmark module has ``run(data: Path, scratch: Path) -> list[Row]``."""
 
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 PROGRAM = Path(shutil.which("nnunet-pelvic", path=Path(sys.executable).parent) or shutil.which("nnunet-pelvic") or "")
+# A program's peak memory starts from that of the process that began it, so a small one begins it.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20)
+"""
 
 
 @dataclass(frozen=True)
@@ -48,12 +53,8 @@ def time_command(*command: object, repeats: int = 1) -> Cost:
     """The best of several runs of a program, start-up included, with the peak memory of its largest process."""
     costs = []
     for _ in range(repeats):
-        with tempfile.TemporaryFile("w+") as output:
-            start = time.perf_counter()
-            process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=output)
-            _, status, usage = os.wait4(process.pid, 0)
-            costs.append(Cost(time.perf_counter() - start, usage.ru_maxrss / 2**20))
-            if status:
-                output.seek(0)
-                raise RuntimeError(f"{command} failed:\n{output.read()}")
+        done = subprocess.run([sys.executable, "-c", LAUNCHER, *map(str, command)], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{command} failed:\n{done.stderr}")
+        costs.append(Cost(*map(float, done.stdout.split())))
     return min(costs, key=lambda cost: cost.seconds)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_pelvic.case import Structure
+from nnunet_pelvic.cohort.dose_image import read_dose_image
+from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.tree import Tree, is_zip
 from nnunet_pelvic.dicom.dose import needs_plan
 from nnunet_pelvic.dicom.elements import damage
@@ -14,6 +16,7 @@ from nnunet_pelvic.dicom.scan import Choice, Scan
 from nnunet_pelvic.dicom.structure_set import read_structures
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.image_files import image_stem
 from nnunet_pelvic.geometry.volume import Volume
 
 log = logging.getLogger(__name__)
@@ -45,8 +48,6 @@ def open_structures(path: Path, structure_set: str | None = None) -> Drawing:
     _require(path, "an RTSTRUCT, a folder that holds one, or a mask folder")
     if path.is_file() and not is_zip(path):
         return Drawing(read_structures(path), read_header(path) or Header(path))
-    from nnunet_pelvic.cohort.find import find_cases  # imports SimpleITK
-
     cohort = find_cases(path, structure_set=structure_set)
     cases = [case for case in cohort.cases if case.has_structures]
     for problem in cohort.problems:
@@ -106,9 +107,6 @@ def open_dose(path: Path, drawing: Drawing, *, plan: str | None = None, unit: st
 
 
 def _image_dose(path: Path, files: list[Path], unit: str | None) -> Volume:
-    from nnunet_pelvic.cohort.dose_image import read_dose_image  # imports SimpleITK
-    from nnunet_pelvic.geometry.image_files import image_stem
-
     images = [file for file in files if (stem := image_stem(file)) and (file == path or stem.lower() == "dose")]
     if len(images) != 1:
         found = "several dose images" if images else "no RTDOSE with a dose grid, and no dose image"

@@ -1,4 +1,4 @@
-"""NIfTI, NRRD and MHA files."""
+"""NIfTI, NRRD and MHA files. SimpleITK is imported late, so that work on DICOM alone does not wait for it."""
 
 import shutil
 import tempfile
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from gzip import BadGzipFile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 from isal import igzip
 from isal.igzip_lib import IsalError
 
@@ -26,8 +26,10 @@ def image_stem(path: Path) -> str | None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[sitk.ImageFileReader, Grid]]:
+def _opened(path: Path) -> Iterator[tuple[Any, Grid]]:
     """A reader that has read the header, and the grid in the orientation of the file."""
+    import SimpleITK as sitk
+
     try:
         image = sitk.ImageFileReader()
         image.SetFileName(str(path))
@@ -43,12 +45,16 @@ def _opened(path: Path) -> Iterator[tuple[sitk.ImageFileReader, Grid]]:
 
 def read_layout(path: Path) -> tuple[Grid, bool]:
     """From the header alone: the canonical grid, and whether voxels are single bytes, as no CT's are."""
+    import SimpleITK as sitk
+
     with _opened(path) as (image, grid):
         return grid.reoriented(), image.GetPixelID() in (sitk.sitkUInt8, sitk.sitkInt8)
 
 
 def read_as_stored(path: Path) -> Volume:
     """A 3D image in the orientation of its file."""
+    import SimpleITK as sitk
+
     with _opened(path) as (image, grid), tempfile.TemporaryDirectory() as scratch:
         # ITK fills a NIfTI file that ends early with zeros, and ignores gzip's checksum.
         if path.name.lower().endswith(".nii.gz"):
@@ -69,6 +75,8 @@ def read_volume(path: Path) -> Volume:
 
 def write_volume(volume: Volume, path: Path) -> None:
     """Write in the format that the suffix names. These formats cannot hold unevenly spaced slices."""
+    import SimpleITK as sitk
+
     if volume.grid.uneven is not None:
         raise ValueError("resample to grid.even() first")
     image = sitk.GetImageFromArray(volume.array.view(np.uint8) if volume.array.dtype == bool else volume.array)
