@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.timing import Row, time_call
 from nnunet_pelvic.dataset_conversion.convert import convert
-from nnunet_pelvic.inference.torch_backend import TorchEnsemble, choose_device, fold_norms
+from nnunet_pelvic.inference.torch_backend import TorchEnsemble, choose_device, for_prediction
 from nnunet_pelvic.phantoms.anatomy import phantom
 from nnunet_pelvic.phantoms.export import write_export
 from nnunet_pelvic.trainers.jobs import trainer_for
@@ -26,7 +26,7 @@ def one_step(site: str, number: int, scratch: Path) -> list[Row]:
     parameters = sum(parameter.numel() for parameter in trainer.network.parameters())
     trainer.set_deep_supervision_enabled(False)
     tile = batch["data"][0, 0].cpu().numpy().copy()
-    ensemble = TorchEnsemble([fold_norms(trainer.network)], tile.shape, (0, 1, 2), trainer.device)
+    ensemble = TorchEnsemble([for_prediction(trainer.network)], tile.shape, (0, 1, 2), trainer.device)
     return [
         Row(f"`{site}`, {parameters:,} parameters: a step on {list(batch['data'].shape)}, loss {losses[0]:.3f}", cost),
         Row(f"`{site}`: one tile, {trainer.device}", time_call(lambda: ensemble(tile, 1), repeats=1)),

@@ -20,6 +20,7 @@ from nnunet_pelvic.files import write_json
 from nnunet_pelvic.inference.model_folder import CHECKPOINT, read_checkpoint
 from nnunet_pelvic.networks.architecture import narrowed
 from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
+from nnunet_pelvic.networks.shuffle_attention import shuffled_places
 from nnunet_pelvic.trainers.adoption import model_folder
 from nnunet_pelvic.trainers.base import MaskedTrainer
 from nnunet_pelvic.trainers.distill import WIDTH
@@ -40,8 +41,7 @@ def widened(narrow: Mapping[str, Tensor], wide: Mapping[str, Tensor]) -> dict[st
             source = torch.arange(new) % old
             if axis and re.fullmatch(r"decoder\.stages\.\d\.0\.weight", key):  # upsampled, then shuffled channels
                 width, place = old // 2, torch.arange(new // 2)
-                channel = place // 2 % width
-                source = torch.cat([place % width, width + 2 * (channel % (width // 2)) + channel // (width // 2)])
+                source = torch.cat([place % width, width + shuffled_places(width)[place // 2 % width]])
             weights = weights.index_select(axis, source) * (old / new if axis else 1)
         result[key] = weights
     return result

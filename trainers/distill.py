@@ -23,7 +23,7 @@ from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.model import Model
 from nnunet_pelvic.inference.quality import other_site_by_shape
 from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.inference.torch_backend import fold_norms
+from nnunet_pelvic.inference.torch_backend import for_prediction
 from nnunet_pelvic.networks.architecture import narrowed
 from nnunet_pelvic.plugin.preprocessing import BODY_MARGIN_MM, REFINE_CONFIGURATION, padded_box
 from nnunet_pelvic.trainers.base import MaskedTrainer
@@ -124,8 +124,8 @@ def _unlabelled_cases(source: Path, teacher: Model, dataset: Dataset, folder: Pa
 def _learn_from(teacher: Model, extra: list[TrainingCase], trainer: MaskedTrainer) -> None:
     """The folds take turns to teach, which on average is the ensemble, at the cost of one."""
     fine = teacher.fine if trainer.configuration_name == REFINE_CONFIGURATION else None
-    networks = (fine or teacher.coarse).networks()
-    turns = itertools.cycle([fold_norms(n).to(trainer.device, memory_format=torch.channels_last_3d) for n in networks])  # type: ignore[call-overload]
+    networks = map(for_prediction, (fine or teacher.coarse).networks())
+    turns = itertools.cycle([n.to(trainer.device, memory_format=torch.channels_last_3d) for n in networks])  # type: ignore[call-overload]
     outputs = [teacher.protocol.names.index(name) for name in trainer.names]
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.islands import GAINS_FILE, stray_voxels
 from nnunet_pelvic.inference.tiling import FLOOR_LOGIT, Tiler
-from nnunet_pelvic.inference.torch_backend import TorchEnsemble, fold_norms
+from nnunet_pelvic.inference.torch_backend import TorchEnsemble, for_prediction
 from nnunet_pelvic.structures.annotation import Range, annotated_ranges
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.trainers.cases import canonical_image
@@ -67,7 +67,7 @@ def validate(trainer: Any, *, save_probabilities: bool, deadline: float | None =
     _, held_out = trainer.do_split()
     dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
     patch, forward = trainer.configuration_manager.patch_size, trainer.plans_manager.transpose_forward
-    ensemble = TorchEnsemble([fold_norms(copy.deepcopy(trainer.module))], patch, forward, trainer.device)
+    ensemble = TorchEnsemble([for_prediction(copy.deepcopy(trainer.module))], patch, forward, trainer.device)
     per_case: list[dict[str, Any]] = []
     scores, gains = defaultdict(list), defaultdict(list)
     for case in held_out:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nnunet_pelvic.inference.compiled import CompiledEnsemble, quietly
 from nnunet_pelvic.inference.model import Stage
 from nnunet_pelvic.inference.package_file import Compilation
-from nnunet_pelvic.inference.torch_backend import fold_norms
+from nnunet_pelvic.inference.torch_backend import for_prediction
 from nnunet_pelvic.work import track
 
 # DSC between the INT8 and the float ensemble, pooled over the tiles of the check.
@@ -58,7 +58,7 @@ def _convert(network: nn.Module, stage: Stage) -> Any:
     example, shape = ([1, 1, *np.take(size, np.argsort(forward)).tolist()] for size in (least, patch))
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        module = _OnCanonicalAxes(fold_norms(network), forward).eval()
+        module = _OnCanonicalAxes(for_prediction(network), forward).eval()
         return quietly("openvino").convert_model(module, example_input=torch.zeros(example), input=shape)
 
 

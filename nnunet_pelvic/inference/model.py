@@ -58,12 +58,12 @@ class Stage:
         compiled = None if exact else self.compiled
         if compiled and device is None and not shutil.which("nvidia-smi"):
             return compiled()  # without spending seconds on importing torch to learn that there is no GPU
-        from nnunet_pelvic.inference.torch_backend import TorchEnsemble, choose_device, fold_norms
+        from nnunet_pelvic.inference.torch_backend import TorchEnsemble, choose_device, for_prediction
 
         chosen = choose_device(device)
         if compiled and chosen.type == "cpu":
             return compiled()
-        networks = [fold_norms(network) if self.info.is_ours else network for network in self.networks()]
+        networks = [for_prediction(network) if self.info.is_ours else network for network in self.networks()]
         return TorchEnsemble(
             networks, self.info.configuration["patch_size"], self.info.plans["transpose_forward"], chosen
         )

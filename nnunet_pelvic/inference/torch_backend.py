@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import shape3
+from nnunet_pelvic.networks.pelvic_unet import Decoder
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -23,9 +24,11 @@ def choose_device(name: str | None = None) -> torch.device:
     return device
 
 
-def fold_norms(network: nn.Module) -> nn.Module:
-    """Merge each BatchNorm into the convolution before it, in place, for prediction only."""
+def for_prediction(network: nn.Module) -> nn.Module:
+    """Merge BatchNorms and channel shuffles into the convolutions beside them, in place."""
     for block in network.eval().modules():
+        if isinstance(block, Decoder):
+            block.fold_shuffles()
         if isinstance(block, nn.Sequential):
             for index, (first, second) in enumerate(pairwise(list(block))):
                 if isinstance(first, nn.Conv3d) and isinstance(second, nn.BatchNorm3d):

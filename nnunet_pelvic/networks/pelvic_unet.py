@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnunet_pelvic.geometry.grid import shape3
-from nnunet_pelvic.networks.shuffle_attention import ShuffleAttention
+from nnunet_pelvic.networks.shuffle_attention import ShuffleAttention, shuffled_places
 
 NEGATIVE_SLOPE = 0.01
 
@@ -32,6 +32,15 @@ class Decoder(nn.Module):
         self.attention = nn.ModuleList(ShuffleAttention(w, groups) if groups else nn.Identity() for w in widths)
         self.stages = nn.ModuleList(_two_convolutions((2 * w, w, finer), (3, 3, 3)) for w, finer in levels)
         self.seg_layers = nn.ModuleList(nn.Conv3d(finer, outputs, 1, bias=head_bias) for _, finer in levels)
+
+    @torch.no_grad()
+    def fold_shuffles(self) -> None:
+        """Reorder the weights that read each skip connection, in place of its channels."""
+        for attention, stage in zip(self.attention, self.stages, strict=True):
+            if isinstance(attention, ShuffleAttention) and attention.shuffles:
+                weights = next(stage.parameters()).chunk(2, 1)[1]
+                weights.copy_(weights[:, shuffled_places(weights.shape[1])])
+                attention.shuffles = False
 
     def forward(self, skips: list[Tensor]) -> Tensor | list[Tensor]:
         x, logits = skips.pop(), []

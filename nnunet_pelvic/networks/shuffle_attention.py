@@ -6,6 +6,11 @@ from torch import Tensor, nn
 NORM_EPSILON = 1e-5
 
 
+def shuffled_places(channels: int) -> Tensor:
+    """Where the shuffle puts each channel."""
+    return torch.arange(channels).view(-1, 2).T.flatten()
+
+
 class ShuffleAttention(nn.Module):
     """Gates half of each channel group by its spatial mean and half by its normalised values, then mixes the groups.
 
@@ -17,6 +22,7 @@ class ShuffleAttention(nn.Module):
         if channels % (2 * groups):
             raise ValueError(f"{groups} attention groups need a width divisible by {2 * groups}, not {channels}")
         self.groups, self.width = groups, channels // (2 * groups)
+        self.shuffles = True
         self.channel_weight = nn.Parameter(torch.zeros(self.width))
         self.channel_bias = nn.Parameter(torch.ones(self.width))
         self.spatial_weight = nn.Parameter(torch.zeros(self.width))
@@ -35,5 +41,7 @@ class ShuffleAttention(nn.Module):
         offsets = torch.stack([self.channel_weight * channel_mean + self.channel_bias, spatial_offset], 2)
         slopes = torch.stack([torch.zeros_like(slope), slope], 2)
         gated = x * torch.sigmoid(values * slopes.reshape(mean.shape) + offsets.reshape(mean.shape)).to(x.dtype)
+        if not self.shuffles:
+            return gated
         # Shuffling with the channels last keeps that memory format.
         return torch.stack(gated.permute(0, 2, 3, 4, 1).chunk(2, -1), -1).flatten(-2).permute(0, 4, 1, 2, 3)

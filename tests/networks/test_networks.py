@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.inference.torch_backend import fold_norms
+from nnunet_pelvic.inference.torch_backend import for_prediction
 from nnunet_pelvic.networks.architecture import describe, narrowed
 from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
 from nnunet_pelvic.networks.resunet import ResUNet3D
@@ -50,12 +50,12 @@ def test_attention_refuses_a_width_that_its_groups_do_not_divide():
 @pytest.mark.parametrize(
     "build", [lambda: PelvicUNet(1, 3, attention_groups=2, **TINY), lambda: ResUNet3D(1, 3, **TINY)]
 )
-def test_folding_the_norms_changes_no_logit(build):
+def test_folding_norms_and_shuffles_changes_no_logit(build):
     torch.manual_seed(0)
     network, x = build(), torch.randn(2, 1, 8, 16, 16)
     network(3 * x + 1)  # moves the running statistics
     expected = network.eval()(x)
-    torch.testing.assert_close(fold_norms(network)(x), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(for_prediction(network)(x), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_student_keeps_the_proportions():
