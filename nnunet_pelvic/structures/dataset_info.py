@@ -65,6 +65,11 @@ class DatasetInfo(Table):
             "regions_class_order": [min(codes, key=lambda c: len(self.codes[c])) for codes in regions.values()],
             "numTraining": len(self.cases),
             "file_ending": ".nii.gz",
+            # Without this list, nnU-Net starts twelve processes each time it looks for the files.
+            "dataset": {
+                case: {"images": [f"imagesTr/{case}_0000.nii.gz"], "label": f"labelsTr/{case}.nii.gz"}
+                for case in self.cases
+            },
             "overwrite_image_reader_writer": "PelvicIO",
             KEY: self.model_dump(mode="json", exclude_none=True),
         }
