@@ -8,6 +8,7 @@ from scipy.special import expit
 
 from nnunet_pelvic.geometry.metal import largest_metal
 from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.inference.islands import wrong_columns
 from nnunet_pelvic.inference.model import Model
 from nnunet_pelvic.inference.profile import sections
 from nnunet_pelvic.inference.segment import Finding, Segmenter
@@ -17,7 +18,7 @@ from nnunet_pelvic.structures.recipe import Table
 SLICES_TO_CHECK = 3
 RANGE_TOLERANCE = 1.25  # a factor past the training cases' extremes, for volumes, lengths and spacings
 SECTION_TOLERANCE = 1.35
-MIDLINE_MM = 5.0
+WRONG_SIDE_SHARE = 0.25
 METAL_CC = 0.5
 ISLANDS_SHARE = 0.05
 # A model must have learnt its organs before their absence says anything about the scan.
@@ -167,11 +168,10 @@ def _problems(finding: Finding, mask: Mask, body: Mask, model: Model, cut: bool)
         found.append(("islands", f"had {finding.islands_cc:.1f} cc of separate pieces, which were removed"))
     if cut:
         found.append(("cut", "was cut 2 cm above the target"))
-    beside = Mask.from_array(body.within((mask.box[0], *body.box[1:])), grid, (mask.start[0], *body.start[1:]))
-    if spec.side and not beside.empty:
-        towards_left = mask.centre[0] - beside.centre[0]
-        if (towards_left if spec.side == "left" else -towards_left) < -MIDLINE_MM:
-            found.append(("wrong_side", f"is not on the patient's {spec.side} side"))
+    if spec.side:
+        share = mask.voxels[..., wrong_columns(grid.crop(mask.box), spec.side, body)].sum() / mask.voxels.sum()
+        if share > WRONG_SIDE_SHARE:
+            found.append(("wrong_side", f"is not on the patient's {spec.side} side, with {share:.0%} of its volume"))
     if model.profile and (seen := model.profile.structures.get(spec.name)):
         least, most = seen.volume_cc
         if not least / RANGE_TOLERANCE <= mask.volume_cc <= most * RANGE_TOLERANCE:

@@ -9,7 +9,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Box, Grid, box_between
 from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 from nnunet_pelvic.inference import stock
-from nnunet_pelvic.inference.islands import stray_voxels
+from nnunet_pelvic.inference.islands import stray_voxels, wrong_columns
 from nnunet_pelvic.inference.model import Model, Stage
 from nnunet_pelvic.inference.tiling import Field, Prediction, Tiler
 from nnunet_pelvic.plugin.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, padded_box, preprocess
@@ -68,14 +68,14 @@ class Segmenter:
                 yield Finding(name, Field(margin) if (margin := ahead[output]) else None)
             return
         refined, fine = protocol.refine.structures if protocol.refine and self.model.fine else (), None
-        if self.model.fine and (region := self._locate(coarse, ct.grid)):
+        if self.model.fine and (region := self._locate(coarse, ct.grid, body)):
             fine = self._predict(self.model.fine, ct, body, region, exact=True)
         for name in (spec.name for spec in protocol.parts_first if not spec.outline):
             if name not in refined:
-                yield self._finding(name, coarse)
+                yield self._finding(name, coarse, body)
             elif fine is None:
                 yield Finding(name, None, problem="was not contoured, because none of its landmarks was found")
-            elif _runs_out(finding := self._finding(name, fine), fine.grid, ct.grid):
+            elif _runs_out(finding := self._finding(name, fine, body), fine.grid, ct.grid):
                 yield replace(finding, problem="reaches the edge of the refined region, so it may be cut off")
             else:
                 yield finding
@@ -97,24 +97,25 @@ class Segmenter:
         prediction.nearest_axis = stock.nearest_axis(stage.info, ct.grid)
         return prediction
 
-    def _finding(self, name: str, prediction: Prediction) -> Finding:
+    def _finding(self, name: str, prediction: Prediction, body: Mask) -> Finding:
         found = prediction.field(self.model.protocol.names.index(name))
         if found is None or self.settings.exact or not self.model.removes_islands(name):
             return Finding(name, found)
-        logits = found.logits
-        stray = stray_voxels(logits.array > 0, logits.grid.spacing)
+        logits, side = found.logits, self.model.protocol[name].side
+        wrong = wrong_columns(logits.grid, side, body) if side else None
+        stray = stray_voxels(logits.array > 0, logits.grid.spacing, wrong)
         logits.array[stray] *= -1
         if found.votes is not None:
             found.votes[stray] = 0
         return Finding(name, found, np.count_nonzero(stray) * float(np.prod(logits.grid.spacing)) / 1000)
 
-    def _locate(self, coarse: Prediction, grid: Grid) -> Box | None:
+    def _locate(self, coarse: Prediction, grid: Grid, body: Mask) -> Box | None:
         """The box in which the landmarks place the refined structures."""
         profile, centres = self.model.profile, []
         if profile is None or profile.region_mm is None:
             return None
         for name, seen in profile.structures.items():
-            if seen.to_region is not None and (found := self._finding(name, coarse).field):
+            if seen.to_region is not None and (found := self._finding(name, coarse, body).field):
                 landmark = found.mask()
                 if not landmark.empty and landmark.volume_cc >= LANDMARK_SHARE * seen.volume_cc[0]:
                     centres.append(landmark.centre + seen.to_region)
