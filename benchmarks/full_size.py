@@ -1,5 +1,6 @@
 """One real training step and one tile of each paper's network, at its full size and without compiling."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from nnunet_pelvic.trainers.jobs import trainer_for
 from nnunet_pelvic.trainers.preparation import Dataset
 
 
-def one_step(site: str, number: int, scratch: Path) -> list[Row]:
+def one_step(site: str, number: int, scratch: Path) -> Iterator[Row]:
     dataset = Dataset(convert(write_export(phantom(site, 0), scratch / site), number, site).folder)
     dataset.preprocess(plans := dataset.plan("paper"))
     trainer = trainer_for(plans)(plans, "3d_fullres", "all", dataset.json, choose_device())
@@ -24,14 +25,14 @@ def one_step(site: str, number: int, scratch: Path) -> list[Row]:
         lambda: losses.append(trainer.train_step(batch)["loss"].item()), repeats=3 if torch.cuda.is_available() else 1
     )
     parameters = sum(parameter.numel() for parameter in trainer.network.parameters())
+    step = f"a step on {list(batch['data'].shape)}, loss {losses[0]:.3f}"
+    yield Row(f"`{site}`, {parameters:,} parameters: {step}", cost)
     trainer.set_deep_supervision_enabled(False)
     tile = batch["data"][0, 0].cpu().numpy().copy()
     ensemble = TorchEnsemble([for_prediction(trainer.network)], tile.shape, (0, 1, 2), trainer.device)
-    return [
-        Row(f"`{site}`, {parameters:,} parameters: a step on {list(batch['data'].shape)}, loss {losses[0]:.3f}", cost),
-        Row(f"`{site}`: one tile, {trainer.device}", time_call(lambda: ensemble(tile, 1), repeats=1)),
-    ]
+    yield Row(f"`{site}`: one tile, {trainer.device}", time_call(lambda: ensemble(tile, 1), repeats=1))
 
 
-def run(data: Path, scratch: Path) -> list[Row]:
-    return one_step("pelvis", 4, scratch) + one_step("male-pelvis", 5, scratch)
+def run(data: Path, scratch: Path) -> Iterator[Row]:
+    yield from one_step("pelvis", 4, scratch)
+    yield from one_step("male-pelvis", 5, scratch)
