@@ -35,6 +35,7 @@ MINUTES_VARIABLE = "NNUNET_PELVIC_MINUTES"
 GRADIENT_LIMIT = 12.0
 CHECKPOINT_SECONDS = 300
 COMPILE_SECONDS = 1800  # a shorter run would not win back the time that compiling takes
+BFLOAT16_EDGE = 4  # on a thinner feature map, oneDNN's 16-bit weight gradients can be garbage
 SETTLING_BATCHES = 100
 CHECKING_SHARE = 0.04  # of the steps: batches that settle BatchNorm, and batches for the pseudo-Dice
 
@@ -210,9 +211,15 @@ class MaskedTrainer(nnUNetTrainer):
             self.current_epoch += 1
         self.on_train_end()
 
+    def mixed_precision(self, data: Tensor) -> torch.autocast:
+        """16 bits on a GPU, and on a processor that has instructions for them; on others, they are slower than 32."""
+        coarsest = data.shape[2:] // np.prod(self.configuration_manager.pool_op_kernel_sizes, axis=0)
+        native = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and min(coarsest) >= BFLOAT16_EDGE
+        return torch.autocast(self.device.type, enabled=bool(native) or self.device.type == "cuda")
+
     def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss, and the finest logits."""
-        with torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
+        with self.mixed_precision(batch["data"]):
             outputs = self.network(batch["data"])
         outputs = outputs if isinstance(outputs, list) else [outputs]
         if len(self.names) < len(self.info.protocol.names):
@@ -262,8 +269,8 @@ class MaskedTrainer(nnUNetTrainer):
         self._train_mode()
 
     def _end_epoch(self, losses: Tensor) -> None:
-        if not losses.isfinite().any():
-            raise InputError("Training diverged: the loss is not a number. Lower the recipe's learning_rate.")
+        if not losses.isfinite().any() or not all(w.isfinite().all() for w in self.network.state_dict().values()):
+            raise InputError("Training diverged: its numbers are no longer finite. Lower the recipe's learning_rate.")
         self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], self.current_epoch)
         self.on_train_epoch_end([{"loss": losses.nanmean().item()}])
         with torch.no_grad(), np.errstate(invalid="ignore"):

@@ -130,7 +130,7 @@ def _learn_from(teacher: Model, extra: list[TrainingCase], trainer: MaskedTraine
 
     @torch.no_grad()
     def teach(batch: Batch) -> Batch:
-        with torch.autocast(trainer.device.type, enabled=trainer.device.type == "cuda"):
+        with trainer.mixed_precision(batch["data"]):
             belief = next(turns)(batch["data"])[:, outputs].float().sigmoid()
         target = torch.lerp(belief, batch["target"].float(), CONTOUR_SHARE * batch["mask"])
         return Batch(data=batch["data"], target=target, mask=torch.ones_like(batch["mask"]))

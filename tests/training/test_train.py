@@ -67,6 +67,21 @@ def test_a_stopped_run_resumes_and_a_finished_one_is_kept(brief, monkeypatch):
     assert len(steps) == 2
 
 
+def test_a_run_that_diverges_in_its_last_step_leaves_no_model(brief, monkeypatch):
+    step = MaskedTrainer.train_step
+
+    def spoil(trainer, batch):
+        result = step(trainer, batch)
+        if trainer.schedule.steps == 3:
+            next(trainer.network.parameters()).data.fill_(torch.nan)
+        return result
+
+    monkeypatch.setattr(MaskedTrainer, "train_step", spoil)
+    with pytest.raises(InputError, match="diverged"):
+        train(1, folds=["all"])
+    assert not list(paths.root("nnUNet_results").rglob("checkpoint_final.pth"))
+
+
 def test_a_reconverted_dataset_is_never_mixed_with_the_earlier_model(brief, tmp_path):
     train(1, folds=[0])
     write_mask_folder(toy_case(9), tmp_path / "export" / "new")
@@ -99,6 +114,24 @@ def test_two_processes_compute_the_gradient_of_the_whole_batch(trained, tmp_path
     assert first["steps"] == second["steps"] > 0
     for name, gradient in two_processes.gradients(0, 1).items():
         torch.testing.assert_close(first[name], gradient, atol=1e-6, rtol=1e-3)
+
+
+def test_sixteen_bits_on_a_processor_keep_the_direction_of_the_gradient(trained):
+    full, half = (
+        torch.cat([gradient.flatten() for gradient in two_processes.gradients(0, 1, bfloat16=on).values()])
+        for on in (False, True)
+    )
+    assert not torch.equal(full, half)
+    assert torch.cosine_similarity(full, half, dim=0) > 0.99
+
+
+def test_thin_patches_are_trained_in_32_bits(trained, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    dataset = Dataset(paths.raw_dataset(1))
+    trainer = PelvicSATrainer(dataset.plan("paper"), "3d_fullres", "all", dataset.json, torch.device("cpu"))
+    for depth, expected in ((32, True), (2, False)):
+        with trainer.mixed_precision(torch.empty(1, 1, depth, 32, 32)):
+            assert torch.is_autocast_enabled("cpu") is expected
 
 
 def test_fine_tuning_keeps_the_shared_outputs_under_other_names_and_numbers(trained, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import distributed
@@ -11,7 +12,7 @@ from nnunet_pelvic.trainers.pelvic import PelvicSATrainer
 from nnunet_pelvic.trainers.preparation import Dataset
 
 
-def gradients(rank: int, processes: int) -> dict[str, torch.Tensor]:
+def gradients(rank: int, processes: int, *, bfloat16: bool = False) -> dict[str, torch.Tensor]:
     dataset = Dataset(paths.raw_dataset(1))
     trainer = PelvicSATrainer(dataset.plan("paper"), "3d_fullres", "all", dataset.json, torch.device("cpu"))
     torch.manual_seed(0)
@@ -20,7 +21,8 @@ def gradients(rank: int, processes: int) -> dict[str, torch.Tensor]:
     shape = (2, 4, 16, 24, 24)
     batch = {"data": torch.randn(shape)[:, :1], "target": torch.rand(shape) > 0.8, "mask": torch.rand(shape) > 0.2}
     batch["mask"][0, 1] = False  # the processes have unequal shares of the supervised voxels
-    trainer.train_step({key: value.chunk(processes)[rank] for key, value in batch.items()})
+    with patch.object(torch.cpu, "_is_avx512_bf16_supported", return_value=bfloat16):
+        trainer.train_step({key: value.chunk(processes)[rank] for key, value in batch.items()})
     found = {name: parameter.grad.clone() for name, parameter in trainer.module.named_parameters()}
     if processes > 1:
         trainer.schedule.seconds = 1.0
