@@ -4,7 +4,8 @@ How many tiles `contour` needs depends on what the network finds, so the weights
 Five folds are five copies of its one network.
 """
 
-import shutil
+import json
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks import stand_in
 from benchmarks.timing import PROGRAM, Cost, Row, time_command
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.geometry.image_files import write_volume
+from nnunet_pelvic.inference.package_file import MANIFEST, Manifest, member, write_package
 
 PEER = "`nnUNetv2_predict --disable_tta`"
 FOLDS = 5
@@ -29,11 +31,18 @@ def time_peer(patient: Path, model: Path, scratch: Path, device: str) -> Cost:
     )
 
 
+def with_five_folds(package: Path, output: Path) -> Path:
+    with zipfile.ZipFile(package) as archive:
+        manifest = json.loads(archive.read(MANIFEST))
+        forms = {suffix: archive.read(member("coarse", 0, suffix)) for suffix in ("xml", "bin")}
+    manifest["stages"]["coarse"]["folds"] = [str(fold) for fold in range(FOLDS)]
+    files = {member("coarse", fold, suffix): form for fold in range(FOLDS) for suffix, form in forms.items()}
+    write_package(output, Manifest.model_validate(manifest), files)
+    return output
+
+
 def run(data: Path, scratch: Path) -> Iterator[Row]:
     patient, (teacher, student) = data / "pelvis-raystation-a", stand_in.models(data)
-    five = shutil.copytree(teacher, scratch / "five", ignore=shutil.ignore_patterns("fold_*"))
-    for fold in range(FOLDS):
-        shutil.copytree(teacher / "fold_all", five / f"fold_{fold}")
 
     def ours(model: Path) -> Cost:
         return time_command(
@@ -49,4 +58,5 @@ def run(data: Path, scratch: Path) -> Iterator[Row]:
     yield Row("`contour`, full size, package", packaged(teacher), PEER, one)
     yield Row("`contour`, student's size, package", packaged(student), f"{PEER}, times five", ensemble)
     yield Row("`contour`, full size, model folder", ours(teacher), PEER, one)
-    yield Row("`contour`, full size, package of five folds", packaged(five), f"{PEER}, times five", ensemble)
+    five = with_five_folds(scratch / f"{teacher.name}.zip", scratch / "five.zip")
+    yield Row("`contour`, full size, package of five folds", ours(five), f"{PEER}, times five", ensemble)

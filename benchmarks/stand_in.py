@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,8 +29,8 @@ from nnunet_pelvic.trainers.patches import Batch
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.train import run_plans
 
-MINUTES = 7
-CROP, CROPPED_SHARE = (32, 96, 96), 0.6  # this share of the time goes to cheap parts of the patches
+MINUTES = 8
+CROP, CROPPED_SHARE = (32, 64, 96), 0.6  # this share of the time goes to smaller patches
 
 
 def widened(narrow: Mapping[str, Tensor], wide: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -48,17 +49,16 @@ def widened(narrow: Mapping[str, Tensor], wide: Mapping[str, Tensor]) -> dict[st
 
 
 def _learn_quickly(trainer: MaskedTrainer) -> None:
-    def crop(batch: Batch) -> Batch:
-        if trainer.schedule.progress > CROPPED_SHARE:
-            return Batch(**{key: values[:1] for key, values in batch.items()})
-        spare = [size - part for size, part in zip(batch["data"].shape[2:], CROP, strict=True)]
-        starts = [int(torch.randint(room // 4, room - room // 4, ())) for room in spare]
-        box = [slice(start, start + part) for start, part in zip(starts, CROP, strict=True)]
-        return Batch(**{key: values[..., *box].clone() for key, values in batch.items()})
+    def choose_next_size(batch: Batch) -> Batch:
+        patches, early = trainer.dataloader_train, trainer.schedule.progress < CROPPED_SHARE
+        patches.patch = np.array(CROP if early else trainer.configuration_manager.patch_size)
+        patches.batch_size = 2 if early else 1
+        return batch
 
-    trainer.recipe = trainer.recipe.model_copy(update={"optimiser": "muon", "frozen_norm_share": 0.15})
-    trainer.optimizer, _ = trainer.configure_optimizers()
-    trainer.teach = crop
+    quick = {"optimiser": "muon", "entropy_weight": 10.0, "frozen_norm_share": 0.25}
+    trainer.recipe = trainer.recipe.model_copy(update=quick)
+    trainer.loss, (trainer.optimizer, _) = trainer._build_loss(), trainer.configure_optimizers()
+    trainer.teach = choose_next_size
 
 
 def models(data: Path) -> tuple[Path, Path]:

@@ -1,6 +1,9 @@
 """The ``nnunet-pelvic`` program. Each command is the function ``command`` of the module that bears its name."""
 
+import atexit
+import gc
 import logging
+import os
 import sys
 from importlib import import_module
 
@@ -16,6 +19,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     from nnunet_pelvic.errors import InputError
 
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch spends a quarter of a large tile on page faults
+    atexit.register(gc.freeze)  # the last collection would take a tenth of a short command
     arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(
