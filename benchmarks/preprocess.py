@@ -26,7 +26,9 @@ def run(data: Path, scratch: Path) -> list[Row]:
 
     stock = PROGRAM.with_name("nnUNetv2_plan_and_preprocess"), "-d", number, "-c", "3d_fullres", "-np", 2, "-npfp", 2
     theirs, peer = afresh(*stock, "-overwrite_target_spacing", 3, 1, 1), "nnU-Net's default planner and preprocessor"
+    planner = *stock, "-pl", "PelvicPlanner"
     return [
-        Row("`nnUNetv2_plan_and_preprocess -pl PelvicPlanner`", afresh(*stock, "-pl", "PelvicPlanner"), peer, theirs),
+        Row("`nnUNetv2_plan_and_preprocess -pl PelvicPlanner`", afresh(*planner), peer, theirs),
+        Row("the same with `-fpe PelvicFingerprint`", afresh(*planner, "-fpe", "PelvicFingerprint"), peer, theirs),
         Row("plan and preprocess in `train`", afresh(sys.executable, "-c", AS_TRAIN_DOES.format(number)), peer, theirs),
     ]

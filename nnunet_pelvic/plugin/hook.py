@@ -18,6 +18,7 @@ PROVIDED = {
     "ResUNet3DTrainer": "nnunet_pelvic.trainers.resunet",
     "PelvicPlanner": "nnunet_pelvic.plans.planner",
     "PelvicPlannerSmall": "nnunet_pelvic.plans.planner",
+    "PelvicFingerprint": "nnunet_pelvic.plans.fingerprint",
     "PelvicPreprocessor": "nnunet_pelvic.plugin.preprocessor",
     "PelvicIO": "nnunet_pelvic.plugin.reader",
     "OverlapLabelManager": "nnunet_pelvic.plugin.labels",
