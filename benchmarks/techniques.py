@@ -1,6 +1,7 @@
 """``python -m benchmarks.techniques DATA SCRATCH STUDY``: what a part of the method is worth at equal time."""
 
 import argparse
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -21,6 +22,7 @@ from nnunet_pelvic.evaluation.statistics import summarise
 from nnunet_pelvic.phantoms.anatomy import phantom
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.trainers.train import train
+from nnunet_pelvic.work import cores
 
 Arms = dict[str, Callable[[], int]]  # each makes a dataset; the first is the one that the others are compared with
 ELONGATED = ("SpinalCord", "Esophagus")
@@ -94,11 +96,13 @@ if __name__ == "__main__":
     parser.add_argument("scratch", type=Path)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--minutes", type=float, default=5, help="for each arm")
-    parser.add_argument("--together", action="store_true", help="run the arms at once, sharing a GPU")
+    parser.add_argument("--together", action="store_true", help="run the arms at once, sharing the cores or a GPU")
     arguments = parser.parse_args()
     scratch = arguments.scratch.absolute() / arguments.study
     datasets.use_folders_in(scratch)
     made, patients = studies[arguments.study](arguments.data, scratch)
+    if arguments.together:
+        os.environ["OMP_NUM_THREADS"] = str(max(1, cores() // len(made)))
     with ProcessPoolExecutor(len(made) if arguments.together else 1, get_context("spawn")) as pool:
         runs = {name: pool.submit(run_arm, made[name](), arguments.minutes, patients, scratch / name) for name in made}
         print(table({name: run.result() for name, run in runs.items()}))

@@ -69,7 +69,8 @@ def _quantise(graph: Any, tiles: Sequence[NDArray]) -> Any:
     convolutions = [op.get_friendly_name() for op in graph.get_ordered_ops() if op.get_type_name() == "Convolution"]
     scope = nncf.IgnoredScope(names=[convolutions[0], convolutions[-1]], types=FLOAT_OPERATIONS, validate=False)
     # Without VNNI, sums of full-range products overflow; the fix keeps one package right on every processor.
-    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    # NNCF's bias correction doubles the error of these networks' logits near a surface.
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE, disable_bias_correction=True)
     dataset = nncf.Dataset([tile[None, None] for tile in tiles])
     preset = nncf.QuantizationPreset.MIXED
     return nncf.quantize(
