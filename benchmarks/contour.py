@@ -13,7 +13,7 @@ from benchmarks import stand_in
 from benchmarks.timing import PROGRAM, Cost, Row, time_command
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.geometry.image_files import write_volume
-from nnunet_pelvic.inference.package_file import MANIFEST, Manifest, member, write_package
+from nnunet_pelvic.model.package_file import MANIFEST, Manifest, member, write_package
 
 PEER = "`nnUNetv2_predict --disable_tta`"
 FOLDS = 5

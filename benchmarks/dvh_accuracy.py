@@ -14,7 +14,7 @@ from nnunet_pelvic.cohort.dose_image import read_dose_image
 from nnunet_pelvic.dicom.dose import read_dose
 from nnunet_pelvic.dicom.structure_set import read_structures
 from nnunet_pelvic.evaluation.dvh import Dvh, compute_dvh, compute_dvhs
-from nnunet_pelvic.evaluation.dvh_reference import read_embedded
+from nnunet_pelvic.evaluation.dvh.reference import read_embedded
 from nnunet_pelvic.geometry.volume import Volume
 
 Pair = tuple[str, Dvh, Dvh]  # a structure, our DVH and Eclipse's

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.timing import Row, time_call
 from nnunet_pelvic.dataset_conversion.convert import convert
-from nnunet_pelvic.inference.torch_backend import TorchEnsemble, choose_device, for_prediction
+from nnunet_pelvic.model.torch_backend import TorchEnsemble, choose_device, for_prediction
 from nnunet_pelvic.phantoms.anatomy import phantom
 from nnunet_pelvic.phantoms.export import write_export
 from nnunet_pelvic.trainers.jobs import trainer_for

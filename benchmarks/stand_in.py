@@ -18,14 +18,14 @@ from torch import Tensor
 from benchmarks import datasets
 from nnunet_pelvic import paths
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.inference.model_folder import CHECKPOINT, read_checkpoint
+from nnunet_pelvic.model.folder import CHECKPOINT, read_checkpoint
 from nnunet_pelvic.networks.architecture import narrowed
 from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
 from nnunet_pelvic.networks.shuffle_attention import shuffled_places
 from nnunet_pelvic.trainers.adoption import model_folder
 from nnunet_pelvic.trainers.base import MaskedTrainer
+from nnunet_pelvic.trainers.data.patches import Batch
 from nnunet_pelvic.trainers.distill import WIDTH
-from nnunet_pelvic.trainers.patches import Batch
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.train import run_plans
 

@@ -15,6 +15,7 @@ class Structure:
     Attributes:
         kind: DICOM's RT ROI Interpreted Type.
         fma: Its number in the Foundational Model of Anatomy.
+        note: What a planner should know about it, such as where it was cut. It is DICOM's ROI Description.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Structure:
     color: Color | None = None
     kind: str = "ORGAN"
     fma: int | None = None
+    note: str = ""
 
 
 @dataclass(frozen=True, eq=False)

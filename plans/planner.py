@@ -14,7 +14,7 @@ from nnunet_pelvic.files import write_json
 from nnunet_pelvic.networks.architecture import describe
 from nnunet_pelvic.plans.settings import Size, complete
 from nnunet_pelvic.plans.survey import Survey, refined_codes, survey_dataset
-from nnunet_pelvic.plugin.preprocessing import REFINE_CONFIGURATION, REFINE_MARGIN_MM
+from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION, REFINE_MARGIN_MM
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
 CONFIGURATION = "3d_fullres"

@@ -10,6 +10,8 @@ from hypothesis import settings
 from nnunet_pelvic.cli import main
 from nnunet_pelvic.paths import ROOTS
 
+pytest_plugins = ["tests.exports", "tests.written_dicom"]
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their networks are tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -11,7 +11,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.networks.architecture import CLASSES, describe
 from nnunet_pelvic.plans.planner import CONFIGURATION
 from nnunet_pelvic.plans.settings import complete
-from nnunet_pelvic.plugin.preprocessing import REFINE_CONFIGURATION, REFINE_FOLDER
+from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION, REFINE_FOLDER
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.structures.recipe import Recipe
 

@@ -18,15 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import new_file, write_json
-from nnunet_pelvic.inference.model_folder import read_checkpoint
-from nnunet_pelvic.inference.profile import PROFILE_FILE, summarise
-from nnunet_pelvic.plugin.preprocessing import REFINE_CONFIGURATION
+from nnunet_pelvic.model.folder import read_checkpoint
+from nnunet_pelvic.model.profile import PROFILE_FILE, summarise
+from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.trainers.adoption import adopt_plans, check_nothing_is_stale, model_folder
-from nnunet_pelvic.trainers.cases import TrainingCase, unpack
+from nnunet_pelvic.trainers.data.cases import TrainingCase, unpack
+from nnunet_pelvic.trainers.data.patches import Batch, Patches
 from nnunet_pelvic.trainers.losses import VOXELS, Loss, deeply_supervised
 from nnunet_pelvic.trainers.muon import Muon
-from nnunet_pelvic.trainers.patches import Batch, Patches
 from nnunet_pelvic.trainers.schedule import Schedule
 from nnunet_pelvic.trainers.validation import validate
 from nnunet_pelvic.work import every

@@ -20,15 +20,15 @@ from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.volume import AIR_HU
 from nnunet_pelvic.inference.contour import Options, contour, find_scans
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.model import Model
 from nnunet_pelvic.inference.quality import other_site_by_shape
 from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.inference.torch_backend import for_prediction
+from nnunet_pelvic.model.torch_backend import for_prediction
+from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.networks.architecture import narrowed
-from nnunet_pelvic.plugin.preprocessing import BODY_MARGIN_MM, REFINE_CONFIGURATION, padded_box
+from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_CONFIGURATION
 from nnunet_pelvic.trainers.base import MaskedTrainer
-from nnunet_pelvic.trainers.cases import TrainingCase
-from nnunet_pelvic.trainers.patches import Batch
+from nnunet_pelvic.trainers.data.cases import TrainingCase
+from nnunet_pelvic.trainers.data.patches import Batch
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.train import run_plans
 from nnunet_pelvic.work import each
@@ -108,7 +108,7 @@ def _unlabelled_cases(source: Path, teacher: Model, dataset: Dataset, folder: Pa
         ct = ct.on(ct.grid.even(), outside=AIR_HU)
         if reason := other_site_by_shape(body := body_mask(ct), teacher):
             raise InputError(f"It seems to show another body site: {reason}.")
-        image = Segmenter(teacher).prepare(teacher.coarse, ct, padded_box(body, BODY_MARGIN_MM))
+        image = Segmenter(teacher).prepare(teacher.coarse, ct, body.padded_box(BODY_MARGIN_MM))
         nothing, stem = np.zeros(image.grid.shape, np.uint8), folder / f"unlabelled_{scans.index(scan)}"
         return TrainingCase.write(stem, image, nothing, body, dataset.info, teacher.protocol.names)
 

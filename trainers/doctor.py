@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.inference.compiled import quietly
+from nnunet_pelvic.model.compiled import quietly
 from nnunet_pelvic.plugin.hook import LOOKUP_MODULE, PROVIDED
 from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol
 from nnunet_pelvic.work import cores
@@ -41,7 +41,7 @@ def _hook() -> str:
 def _network() -> str:
     import torch
 
-    from nnunet_pelvic.inference.torch_backend import choose_device
+    from nnunet_pelvic.model.torch_backend import choose_device
     from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
 
     device = choose_device()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.plugin.preprocessing import REFINE_CONFIGURATION
+from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
 from nnunet_pelvic.structures.matching import match_name
 from nnunet_pelvic.trainers.base import MaskedTrainer
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from nnunet_pelvic.cluster import requeue_postponed
-from nnunet_pelvic.inference.model_folder import CHECKPOINT
-from nnunet_pelvic.inference.torch_backend import choose_device
+from nnunet_pelvic.model.folder import CHECKPOINT
+from nnunet_pelvic.model.torch_backend import choose_device
 from nnunet_pelvic.networks.architecture import CLASSES
 from nnunet_pelvic.plans.planner import CONFIGURATION
 from nnunet_pelvic.trainers.adoption import model_folder

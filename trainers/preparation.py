@@ -13,11 +13,11 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.inference.model import Model
+from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.plans.planner import CONFIGURATION, PelvicPlanner
 from nnunet_pelvic.plans.settings import Size
 from nnunet_pelvic.plans.survey import refined_codes, survey_dataset
-from nnunet_pelvic.plugin.preprocessing import REFINE_CONFIGURATION
+from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.work import MAX_WORKERS
 

@@ -17,7 +17,7 @@ from nnunet_pelvic import paths
 from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_gpus, run_on_slurm
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.torch_backend import choose_device
+from nnunet_pelvic.model.torch_backend import choose_device
 from nnunet_pelvic.plans.settings import Size
 from nnunet_pelvic.structures.dataset_info import KEY
 from nnunet_pelvic.trainers.adoption import model_folder

@@ -14,12 +14,12 @@ from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask
-from nnunet_pelvic.inference.islands import GAINS_FILE, stray_voxels
-from nnunet_pelvic.inference.tiling import FLOOR_LOGIT, Tiler
-from nnunet_pelvic.inference.torch_backend import TorchEnsemble, for_prediction
+from nnunet_pelvic.model.islands import GAINS_FILE, stray_voxels
+from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Tiler
+from nnunet_pelvic.model.torch_backend import TorchEnsemble, for_prediction
 from nnunet_pelvic.structures.annotation import Range, annotated_ranges
 from nnunet_pelvic.structures.codes import decode
-from nnunet_pelvic.trainers.cases import canonical_image
+from nnunet_pelvic.trainers.data.cases import canonical_image
 
 
 def overlap(found: Mask, truth: Mask, known: Range) -> dict[str, float]:

@@ -13,7 +13,7 @@ def command(
     overwrite: Overwrite = False,
 ) -> None:
     """Put a model into one file, compiled for the CPU."""
-    from nnunet_pelvic.inference.model_card import describe_compilation
     from nnunet_pelvic.inference.package import package
+    from nnunet_pelvic.model.card import describe_compilation
 
     print(*describe_compilation(package(model, output, int8=int8, overwrite=overwrite)), output, sep="\n")

@@ -11,7 +11,7 @@ from nnunet_pelvic.cohort.find import CaseSource
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.alignment import Aligned, Roi
 from nnunet_pelvic.evaluation.dvh import Dvh, Index, compute_dvh, dvh_row, parse_indices
-from nnunet_pelvic.evaluation.dvh_reference import cross_check, find_reference, read_reference_dvhs
+from nnunet_pelvic.evaluation.dvh.reference import cross_check, find_reference, read_reference_dvhs
 from nnunet_pelvic.evaluation.results import Dose, Score
 from nnunet_pelvic.geometry.volume import Mask, Volume
 

@@ -10,8 +10,8 @@ import numpy as np
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.evaluation.dvh import compute_dvh, dvh_row, parse_indices
-from nnunet_pelvic.evaluation.dvh_inputs import Drawing, open_dose, open_structures
-from nnunet_pelvic.evaluation.dvh_reference import cross_check, find_reference, read_reference_dvhs
+from nnunet_pelvic.evaluation.dvh.inputs import Drawing, open_dose, open_structures
+from nnunet_pelvic.evaluation.dvh.reference import cross_check, find_reference, read_reference_dvhs
 from nnunet_pelvic.files import require_free
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Grid, shape3, triple

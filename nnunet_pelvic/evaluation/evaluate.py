@@ -7,11 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from nnunet_pelvic.errors import InputError, name_some
-from nnunet_pelvic.evaluation import csv_files
 from nnunet_pelvic.evaluation.alignment import Aligner
 from nnunet_pelvic.evaluation.naming import Naming, case_labels, model_labels
 from nnunet_pelvic.evaluation.pairing import Pair, pair_cases
 from nnunet_pelvic.evaluation.ratings import read_ratings
+from nnunet_pelvic.evaluation.report import csv_files
 from nnunet_pelvic.evaluation.results import (
     BAD_PREDICTION,
     BAD_REFERENCE,
@@ -157,7 +157,7 @@ def evaluate(
         tables = {"metrics.csv": csv_files.metric_rows(evaluation), "notes.csv": csv_files.note_rows(evaluation)}
         if dose:
             from nnunet_pelvic.evaluation.paired_tests import dose_tests, model_tests
-            from nnunet_pelvic.evaluation.report import write_report
+            from nnunet_pelvic.evaluation.report.page import write_report
 
             tests = dose_tests(evaluation, dose.tested) + model_tests(evaluation)
             tables["dvh.csv"] = csv_files.dvh_rows(evaluation)

@@ -6,7 +6,7 @@ from itertools import combinations
 from math import nan
 from statistics import fmean
 
-from nnunet_pelvic.evaluation.dvh_curve import Index
+from nnunet_pelvic.evaluation.dvh.curve import Index
 from nnunet_pelvic.evaluation.results import HEADINGS, Evaluation, Group
 from nnunet_pelvic.evaluation.statistics import ALPHA, Summary, differences, holm, summarise, wilcoxon
 

@@ -79,6 +79,15 @@ class Mask:
         profiles = (self.voxels.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1)))
         return self.grid.to_patient(np.add(self.start, [np.average(np.arange(len(p)), weights=p) for p in profiles]))
 
+    def padded_box(self, margin_mm: float | ArrayLike) -> Box:
+        """The box with a margin, or one for each axis, inside the grid. It is the whole grid if the mask is empty."""
+        if self.empty:
+            return box_between((0, 0, 0), self.grid.shape)
+        margin = np.ceil(np.divide(margin_mm, self.grid.spacing))
+        start = np.maximum(self.start - margin, 0)
+        stop = np.minimum(np.add(self.start, self.voxels.shape) + margin, self.grid.shape)
+        return box_between(start, stop)
+
     def within(self, box: Box) -> NDArray[np.bool_]:
         """A new array for `box`, whose starts and stops are explicit and may lie outside the grid."""
         start, stop = np.array([(part.start, part.stop) for part in box]).T

@@ -16,9 +16,9 @@ from nnunet_pelvic.files import new_folder, require_free, write_json
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.delineate import Delineation, delineate
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.model import Model
 from nnunet_pelvic.inference.quality import Quality
 from nnunet_pelvic.inference.segment import Segmenter, Settings
+from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.names import plain
 from nnunet_pelvic.work import each
 

@@ -20,7 +20,7 @@ from nnunet_pelvic.inference.quality import (
     other_site_by_shape,
 )
 from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.inference.tiling import FLOOR_LOGIT, Placed
+from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Placed
 
 CUT_MARGIN_MM = 20.0
 CT_AIR_HU = -300  # every CT has voxels below it; MR and PET have none

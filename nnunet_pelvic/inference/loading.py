@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.inference.model import Model
+from nnunet_pelvic.model.trained import Model
 
 
 def load_model(model: Model | Path | str, *, folds: Sequence[int | str] = ()) -> Model:
@@ -22,10 +22,10 @@ def load_model(model: Model | Path | str, *, folds: Sequence[int | str] = ()) ->
         raise InputError(f"{path} is a package, whose folds were checked together. Leave --fold out.")
     try:
         if path.is_file():
-            from nnunet_pelvic.inference.package_file import read_package
+            from nnunet_pelvic.model.package_file import read_package
 
             return read_package(path)
-        from nnunet_pelvic.inference.model_folder import read_model_folder
+        from nnunet_pelvic.model.folder import read_model_folder
 
         return read_model_folder(path, [str(fold) for fold in folds])
     except (KeyError, TypeError, ValueError, FileNotFoundError) as error:

@@ -14,14 +14,14 @@ from nnunet_pelvic.files import new_file, require_free
 from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.grid import box_between
 from nnunet_pelvic.geometry.image_files import read_volume
-from nnunet_pelvic.inference.compiled import is_available
-from nnunet_pelvic.inference.compiling import compile_stage
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.model import Model, Stage
-from nnunet_pelvic.inference.model_card import model_card
-from nnunet_pelvic.inference.package_file import Manifest, member, write_package
 from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.plugin.preprocessing import BODY_MARGIN_MM, padded_box
+from nnunet_pelvic.model.card import model_card
+from nnunet_pelvic.model.compiled import is_available
+from nnunet_pelvic.model.compiling import compile_stage
+from nnunet_pelvic.model.package_file import Manifest, member, write_package
+from nnunet_pelvic.model.trained import Model, Stage
+from nnunet_pelvic.preprocessing import BODY_MARGIN_MM
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.work import track
@@ -88,7 +88,7 @@ def _tiles(model: Model, stage: Stage, names: list[str]) -> tuple[list[NDArray],
     for turn, case in enumerate(track((cases * 2)[:count], "Reading training cases", count)):
         ct = read_volume(raw / "imagesTr" / f"{case}_0000.nii.gz")
         masks = decode(read_volume(raw / "labelsTr" / f"{case}.nii.gz"), info)
-        image = Segmenter(model).prepare(stage, ct, padded_box(body_mask(ct), BODY_MARGIN_MM))
+        image = Segmenter(model).prepare(stage, ct, body_mask(ct).padded_box(BODY_MARGIN_MM))
         padded = np.pad(image.array, [(0, missing) for missing in np.maximum(patch - image.grid.shape, 0)])
         starts: list[NDArray] = []
         for mask in (masks[name] for name in names if not masks[name].empty):

@@ -8,12 +8,12 @@ from scipy.special import expit
 
 from nnunet_pelvic.geometry.metal import largest_metal
 from nnunet_pelvic.geometry.volume import Mask, Volume
-from nnunet_pelvic.inference.islands import wrong_columns
-from nnunet_pelvic.inference.model import Model
-from nnunet_pelvic.inference.profile import sections
 from nnunet_pelvic.inference.segment import Finding, Segmenter
 from nnunet_pelvic.inference.stock import known_orientation
-from nnunet_pelvic.structures.recipe import Table
+from nnunet_pelvic.model.islands import wrong_columns
+from nnunet_pelvic.model.profile import sections
+from nnunet_pelvic.model.trained import Model
+from nnunet_pelvic.schema import Table
 
 SLICES_TO_CHECK = 3
 RANGE_TOLERANCE = 1.25  # a factor past the training cases' extremes, for volumes, lengths and spacings

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.delineate import Delineation
 from nnunet_pelvic.inference.quality import Slice
-from nnunet_pelvic.plugin.preprocessing import padded_box
 
 PANELS, ROWS, LINES = 6, 20, 16
 WINDOW_HU = (-160, 240)
@@ -53,7 +52,7 @@ def draw_quality_page(ct: Volume, delineation: Delineation, path: Path) -> None:
 
 
 def _draw_slice(axes: Axes, ct: Volume, mask: Mask, name: str, part: Slice) -> None:
-    _, rows, columns = padded_box(mask, CONTEXT_MM)
+    _, rows, columns = mask.padded_box(CONTEXT_MM)
     _, dy, dx = ct.grid.spacing
     low, high = WINDOW_HU
     axes.imshow(ct.array[part.number - 1, rows, columns], cmap="gray", vmin=low, vmax=high, aspect=dy / dx)

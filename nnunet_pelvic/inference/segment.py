@@ -9,10 +9,10 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Box, Grid, box_between
 from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 from nnunet_pelvic.inference import stock
-from nnunet_pelvic.inference.islands import stray_voxels, wrong_columns
-from nnunet_pelvic.inference.model import Model, Stage
-from nnunet_pelvic.inference.tiling import Field, Prediction, Tiler
-from nnunet_pelvic.plugin.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, padded_box, preprocess
+from nnunet_pelvic.model.islands import stray_voxels, wrong_columns
+from nnunet_pelvic.model.tiling import Field, Prediction, Tiler
+from nnunet_pelvic.model.trained import Model, Stage
+from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, preprocess
 
 LANDMARK_SHARE = 0.5  # of its least volume in training; less than that is no guide
 
@@ -60,7 +60,7 @@ class Segmenter:
     def __call__(self, ct: Volume, body: Mask) -> Iterator[Finding]:
         """Findings, unions after their parts, made one at a time so that memory holds only one."""
         ct, protocol = ct.on(ct.grid.even(), outside=AIR_HU), self.model.protocol
-        coarse = self._predict(self.model.coarse, ct, body, padded_box(body.on(ct.grid), BODY_MARGIN_MM))
+        coarse = self._predict(self.model.coarse, ct, body, body.on(ct.grid).padded_box(BODY_MARGIN_MM))
         if outputs := self.model.softmax_outputs:
             fields = map(coarse.field, range(len(set(outputs)) + 1))
             ahead = stock.margins([found.on(ct.grid) if found else None for found in fields], ct.grid)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, box_between
 from nnunet_pelvic.geometry.volume import Volume
-from nnunet_pelvic.inference.model import StageInfo
-from nnunet_pelvic.inference.tiling import FLOOR_LOGIT, Placed
+from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Placed
+from nnunet_pelvic.model.trained import StageInfo
 from nnunet_pelvic.plugin.properties import preprocessed_grid
 
 # Where the array axes (slice, row, column) point, for each orientation code.

@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.structures.recipe import Table
+from nnunet_pelvic.schema import Table
 from nnunet_pelvic.tables import read_text
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.protocol import Protocol
-from nnunet_pelvic.structures.recipe import Table
 
 KEY = "nnunet_pelvic"
 

@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.protocol import Protocol, StructureSpec
-from nnunet_pelvic.structures.recipe import Recipe, Refinement, Table
+from nnunet_pelvic.structures.recipe import Recipe, Refinement
 
 MAX_BYTES = 256_000
 _TABLES: dict[object, type[Table]] = {"structures": StructureSpec, "recipe": Recipe, "refine": Refinement}

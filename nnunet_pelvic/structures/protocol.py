@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.names import Side, find_pairs, organ_named, plain, side_of, spellings
-from nnunet_pelvic.structures.recipe import Recipe, Refinement, Table
+from nnunet_pelvic.structures.recipe import Recipe, Refinement
 
 FORMAT_VERSION = 1
 MAX_STRUCTURES = 200

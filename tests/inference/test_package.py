@@ -46,7 +46,7 @@ def test_an_int8_package_is_made_and_run_offline_and_agrees_with_its_folder(trai
 
 
 def test_int8_that_fails_its_check_is_not_kept(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("nnunet_pelvic.inference.compiling.LEAST_AGREEMENT", 1.01)
+    monkeypatch.setattr("nnunet_pelvic.model.compiling.LEAST_AGREEMENT", 1.01)
     monkeypatch.setattr("nnunet_pelvic.inference.package.MAX_CASES", 2)
     compiled = package(trained.model, tmp_path / "model.zip").compiled["coarse"]
     assert (compiled.precision, len(compiled.int8_agreement)) == ("float32", 4)

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.inference.torch_backend import for_prediction
+from nnunet_pelvic.model.torch_backend import for_prediction
 from nnunet_pelvic.networks.architecture import describe, narrowed
 from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
 from nnunet_pelvic.networks.resunet import ResUNet3D
