@@ -1,4 +1,4 @@
-"""How a protocol's model is trained. Whatever is left as None is configured from the data or by the trainer."""
+"""How a protocol's model is trained. Whatever is left as None is configured from the data, or by the size."""
 
 from typing import Literal, Self
 
@@ -6,39 +6,43 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from nnunet_pelvic.schema import Table
 
+Network = Literal["pelvic-unet", "resunet3d"]
+Optimiser = Literal["adam", "muon"]
+Mirror = Literal["superior-inferior", "left-right"]
 
-class Recipe(Table):
+
+class RecipeKeys(Table):
     """Triples are in the order superior-inferior, anterior-posterior, left-right."""
 
-    network: Literal["pelvic-unet", "resunet3d"] = "pelvic-unet"
     spacing_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     patch: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     features: tuple[PositiveInt, ...] | None = Field(None, min_length=2)
     batch_size: PositiveInt | None = None
     clip_percentiles: tuple[float, float] | None = None
     window_hu: tuple[float, float] | None = None
-    shuffle_attention: bool = True
+    shuffle_attention: bool | None = None
     deep_supervision: bool | None = None
-    structure_masks: bool = True
-    output_bias: bool = True
+    structure_masks: bool | None = None
+    output_bias: bool | None = None
     frozen_norm_share: float | None = Field(None, ge=0, lt=1)
-    optimiser: Literal["adam", "muon"] | None = None
+    optimiser: Optimiser | None = None
     entropy_weight: PositiveFloat | None = None
     learning_rate: PositiveFloat | None = None
     epochs: PositiveInt | None = None
-    steps_per_epoch: PositiveInt = 250
+    steps_per_epoch: PositiveInt | None = None
     foreground_share: float | None = Field(None, ge=0, le=1)
     rotation_degrees: float | None = Field(None, ge=0, le=180)
     scale: tuple[PositiveFloat, PositiveFloat] | None = None
     gamma: tuple[PositiveFloat, PositiveFloat] | None = None
     elastic_mm: float | None = Field(None, ge=0)
-    mirror: tuple[Literal["superior-inferior", "left-right"], ...] | None = None
+    mirror: tuple[Mirror, ...] | None = None
     swap_sides: bool | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in ("clip_percentiles", "window_hu", "scale", "gamma"):
-            if (pair := getattr(self, key)) and pair[0] > pair[1]:
+            pair = getattr(self, key)
+            if pair and pair[0] > pair[1]:
                 raise ValueError(f"{key} must give the lower value first")
         if self.clip_percentiles and self.window_hu:
             raise ValueError("give clip_percentiles or window_hu, not both")
@@ -49,6 +53,30 @@ class Recipe(Table):
         if self.features and any(width % 2 for width in self.features):
             raise ValueError("features must be even numbers")
         return self
+
+
+class Recipe(RecipeKeys):
+    """The ``[recipe]`` table.
+
+    Attributes:
+        paper: ``[recipe.paper]``, whose keys count at the size ``paper`` alone.
+    """
+
+    network: Network = "pelvic-unet"
+    shuffle_attention: bool = True
+    structure_masks: bool = True
+    output_bias: bool = True
+    steps_per_epoch: PositiveInt = 250
+    paper: RecipeKeys | None = None
+
+    def at(self, size: str) -> Self:
+        """All that is stated for this size."""
+        if size != "paper" or self.paper is None:
+            return self
+        papers = self.paper.model_dump(exclude_none=True)
+        if self.paper.clip_percentiles or self.paper.window_hu:  # either replaces the other
+            papers = {"clip_percentiles": None, "window_hu": None} | papers
+        return self.model_copy(update=papers)
 
 
 class Refinement(Table):
