@@ -13,14 +13,21 @@ KEY = "nnunet_pelvic"
 
 
 class CaseInfo(Table):
-    """What the labels of one training case cannot say themselves. It holds no patient identifier.
+    """What the labels of one case cannot say themselves. It holds no patient identifier.
 
     Attributes:
-        unknown: Structures that were not contoured, and unions that have a part missing and no contour of their own.
+        unknown: Structures that were not contoured or are doubted, and unions that have such a part and no contour
+            of their own.
+        absent: Structures that the scan does not hold. They are background everywhere.
+        skipped: For each structure, the slices of the case's image on which it was not drawn, although it goes on.
+        scan: The digest of the CT, which identifies nobody. Format 1 lacks it.
         position: DICOM's Patient Position, if known.
     """
 
     unknown: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    skipped: dict[str, tuple[int, ...]] = {}
+    scan: str | None = None
     position: str | None = None
 
 
@@ -29,13 +36,20 @@ class DatasetInfo(Table):
     digest: Changes whenever a case, a split or the protocol does, so that stale derived data can be told.
     codes: For each label value, from 0, the structures that such a voxel belongs to.
     cases: The training cases, by pseudonym.
+    held_out: The test cases, by pseudonym. Format 1 lacks them.
     """
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     digest: str
     protocol: Protocol
     codes: tuple[tuple[str, ...], ...]
     cases: dict[str, CaseInfo]
+    held_out: dict[str, CaseInfo] = {}
+
+    @property
+    def scans(self) -> tuple[str, ...]:
+        """The digests of the training scans. Format 1 has none."""
+        return tuple(sorted({case.scan for case in self.cases.values() if case.scan}))
 
     @classmethod
     def from_dataset_json(cls, dataset_json: Mapping[str, Any], where: object = "dataset.json") -> Self:
@@ -59,6 +73,10 @@ class DatasetInfo(Table):
         regions = {name: self.region(name) for name in self.protocol.names}
         # nnU-Net trains with softmax unless some region lists two values; repeating one keeps the sigmoid outputs.
         labels = {name: codes * 2 if len(codes) == 1 else codes for name, codes in regions.items()}
+        own = self.model_dump(mode="json", exclude_none=True)
+        if self.format_version == 1:  # as it was written, so that its copies in models still equal it
+            del own["held_out"]
+            own["cases"] = {name: _format_1(case) for name, case in own["cases"].items()}
         return {
             "channel_names": {"0": "CT"},
             "labels": {"background": 0, **labels},
@@ -71,5 +89,9 @@ class DatasetInfo(Table):
                 for case in self.cases
             },
             "overwrite_image_reader_writer": "PelvicIO",
-            KEY: self.model_dump(mode="json", exclude_none=True),
+            KEY: own,
         }
+
+
+def _format_1(case: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in case.items() if key in ("unknown", "position")}

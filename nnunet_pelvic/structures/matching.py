@@ -1,7 +1,7 @@
 """From a clinic's ROI names to a protocol's structures."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
@@ -11,7 +11,7 @@ import numpy as np
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask
-from nnunet_pelvic.structures.names import keys, organ_named, plain, side_of, spellings, word_runs
+from nnunet_pelvic.structures.names import Sex, keys, organ_named, plain, side_of, spellings, word_runs
 from nnunet_pelvic.structures.protocol import Protocol
 
 # How closely an ROI's name fits a structure; of several ROIs, the closest is used.
@@ -110,43 +110,100 @@ def _same_shape(first: Structure, second: Structure) -> bool:
     return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
+def absent_structures(
+    structures: Iterable[Structure], protocol: Protocol, *, sex: Sex | None = None, stated: Collection[str] = ()
+) -> tuple[str, ...]:
+    """The learnt structures that a scan does not hold, as against those that nobody contoured.
+
+    They are the `stated` ones, the organs of the other `sex`, and those with an empty ROI if the protocol says that
+    this means absent. A drawn contour always wins. A union is absent if and only if all its parts are.
+    """
+    drawn, empty = set(), set()
+    for structure in structures:
+        if name := match_name(structure.name, protocol):
+            (empty if structure.shape.empty else drawn).add(name)
+    other_sex = {spec.name for spec in protocol.learnt if sex and spec.only_in not in (None, sex)}
+    if not other_sex.isdisjoint(drawn):  # the recorded sex does not describe this patient's organs
+        other_sex = set()
+    claimed = {*stated, *other_sex}
+    claimed |= {part for name in claimed for part in protocol.parts(name)}
+    if protocol.empty_masks == "absent":
+        claimed |= empty
+    absent: set[str] = set()
+    for spec in protocol.parts_first:
+        lacking = absent.issuperset(spec.union_of) if spec.union_of else spec.name in claimed
+        if lacking and spec.name not in drawn:
+            absent.add(spec.name)
+    return tuple(name for name in protocol.names if name in absent)
+
+
 @dataclass(frozen=True)
 class ProtocolMasks(Matches):
     """Attributes:
-    masks: The structures that are known, none of them empty, in the protocol's order.
-    unknown: The other learnt structures: not contoured, or a union with a part missing and no contour of its own.
+    masks: The structures that are there, none of them empty, in the protocol's order.
+    unknown: The learnt structures that are neither there nor absent: not contoured, or a union with such a part and
+        no contour of its own.
+    own: The mask of each structure's own ROI, without its parts.
     """
 
     masks: dict[str, Mask]
     unknown: tuple[str, ...]
+    own: dict[str, Mask]
 
 
 def protocol_masks(
-    structures: Iterable[Structure], protocol: Protocol, grid: Grid, *, outline: bool = True
+    structures: Iterable[Structure],
+    protocol: Protocol,
+    grid: Grid,
+    *,
+    outline: bool = True,
+    absent: Collection[str] = (),
 ) -> ProtocolMasks:
     """One case's masks on `grid` under the protocol's names. A union is its own contour together with its parts.
 
     Args:
         outline: Whether to fill the body outline too, which is the slowest by far.
+        absent: What `absent_structures` gave. A union is whole without these parts.
     """
     skipped = [spec.name for spec in protocol.structures if spec.outline and not outline]
     matches = match_structures((s for s in structures if match_name(s.name, protocol) not in skipped), protocol)
-    masks: dict[str, Mask] = {}
+    own = {}
     notes = list(matches.notes)
-    for spec in protocol.parts_first:
-        roi = matches.chosen.get(spec.name)
-        own = [mask] if roi and not (mask := roi.shape.on(grid)).empty else []
-        if roi and not own:
+    for name, roi in matches.chosen.items():
+        mask = roi.shape.on(grid)
+        if mask.empty:
             notes.append(f"The ROI {roi.name!r} covers no voxel of the scan, so it counts as not contoured.")
-        parts = [masks[part] for part in protocol.parts(spec.name) if part in masks]
-        complete = bool(spec.union_of) and all(part in masks for part in spec.union_of)
-        if own or complete:
-            masks[spec.name] = Mask.union(own + parts) if parts else own[0]
-        if roi and complete and (ratio := masks[spec.name].volume_cc / Mask.union(parts).volume_cc) > LARGER_THAN_PARTS:
-            notes.append(
-                f"The ROI {roi.name!r} is {ratio:.1f} times as large as {' and '.join(spec.union_of)} together. "
-                f"Check that it means {spec.name} as the protocol defines it."
-            )
-    masks = {spec.name: masks[spec.name] for spec in protocol.structures if spec.name in masks}
-    unknown = tuple(name for name in protocol.names if name not in masks)
-    return ProtocolMasks(matches.chosen, matches.unmatched, tuple(notes), masks, unknown)
+        else:
+            own[name] = mask
+    masks = with_unions(own, protocol, absent)
+    for name, ratio in oversized_unions(own, protocol, absent).items():
+        notes.append(
+            f"The ROI {matches.chosen[name].name!r} is {ratio:.1f} times as large as "
+            f"{' and '.join(protocol[name].union_of)} together. Check that it means {name} as the protocol defines it."
+        )
+    unknown = tuple(name for name in protocol.names if name not in masks and name not in absent)
+    return ProtocolMasks(matches.chosen, matches.unmatched, tuple(notes), masks, unknown, own)
+
+
+def with_unions(own: Mapping[str, Mask], protocol: Protocol, absent: Collection[str] = ()) -> dict[str, Mask]:
+    """Each structure that has a contour, or all its parts, together with those parts; in the protocol's order."""
+    masks: dict[str, Mask] = {}
+    for spec in protocol.parts_first:
+        pieces = [masks[part] for part in protocol.parts(spec.name) if part in masks]
+        whole = all(part in masks or part in absent for part in spec.union_of)
+        if spec.name in own:
+            masks[spec.name] = Mask.union([own[spec.name], *pieces]) if pieces else own[spec.name]
+        elif pieces and whole:
+            masks[spec.name] = Mask.union(pieces)
+    return {spec.name: masks[spec.name] for spec in protocol.structures if spec.name in masks}
+
+
+def oversized_unions(own: Mapping[str, Mask], protocol: Protocol, absent: Collection[str] = ()) -> dict[str, float]:
+    """The unions whose own contour is far larger than all their parts together, each with that ratio."""
+    ratios = {}
+    for union in (name for name in own if protocol[name].union_of):
+        parts = {name: own[name] for name in protocol.parts(union) if name in own}
+        built = with_unions(parts, protocol, absent).get(union)
+        if built:
+            ratios[union] = Mask.union([own[union], built]).volume_cc / built.volume_cc
+    return {name: ratio for name, ratio in ratios.items() if ratio > LARGER_THAN_PARTS}

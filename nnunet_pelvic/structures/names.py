@@ -10,6 +10,7 @@ from importlib.resources import files
 from typing import Literal
 
 Side = Literal["left", "right"]
+Sex = Literal["male", "female"]
 
 SIDE_WORDS: dict[Side, tuple[str, ...]] = {
     "left": (
@@ -80,12 +81,16 @@ class Organ:
         name: Its TG-263 name, with the side if it has one.
         same: Plain spellings that mean it.
         near: Plain spellings that may mean it, or may not.
+        sex: The one sex that has it, if only one does.
+        serial: Whether an overdose to any short stretch of it makes it fail.
     """
 
     name: str
     side: Side | None
     same: frozenset[str]
     near: frozenset[str]
+    sex: Sex | None
+    serial: bool
 
 
 @cache
@@ -97,8 +102,10 @@ def vocabulary() -> tuple[Organ, ...]:
     for name, entry in tomllib.loads((files(__package__) / "vocabulary.toml").read_text("utf-8")).items():
         sides: list[Side | None] = [*SIDE_SUFFIX] if entry.get("paired") else [None]
         for side in sides:
-            same, near = spelt([name, *entry["names"]], side), spelt(entry.get("near", []), side)
-            organs.append(Organ(name + SIDE_SUFFIX[side] if side else name, side, same - near, near))
+            near = spelt(entry.get("near", []), side)
+            same = spelt([name, *entry["names"]], side) - near
+            sided_name = name + SIDE_SUFFIX[side] if side else name
+            organs.append(Organ(sided_name, side, same, near, entry.get("sex"), entry.get("serial", False)))
     return tuple(organs)
 
 
@@ -107,6 +114,18 @@ def organ_named(name: str) -> Organ | None:
     """The organ of the vocabulary that a name means."""
     wanted = keys(name)
     return next((o for o in vocabulary() if not o.same.isdisjoint(wanted) or o.name.casefold() == wanted[0]), None)
+
+
+def speaks_of_serial_organ(name: str) -> bool:
+    """Whether a name is that of a serial organ, or of a variant of one, such as ``Cord_PRV`` or ``Midollo``."""
+    if organ := organ_named(name):
+        return organ.serial
+    whole = keys(name)
+    runs = [run for run in word_runs(name) if len(run) > 3]
+    for organ in vocabulary():
+        if organ.serial and not (organ.near.isdisjoint(whole) and organ.same.isdisjoint(runs)):
+            return True
+    return re.search("nerve|nrv|plexus|optic|spinalcord|brainstem|esophag", plain(name)) is not None
 
 
 def side_of(name: str) -> Side | None:

@@ -11,7 +11,7 @@ from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.schema import Table
-from nnunet_pelvic.structures.names import Side, find_pairs, organ_named, plain, side_of, spellings
+from nnunet_pelvic.structures.names import Sex, Side, find_pairs, organ_named, plain, side_of, speaks_of_serial_organ, spellings
 from nnunet_pelvic.structures.recipe import Recipe, Refinement
 
 FORMAT_VERSION = 1
@@ -41,6 +41,8 @@ class StructureSpec(Table):
         open_ends: Ends where contouring stops although the organ goes on.
         extend: Whether to apply pseudo scan extension where it touches the end of a scan.
         outline: Whether it is the body outline, which is computed from the CT and not learnt.
+        sex: The one sex that has it, or "any". By default its name decides; see `only_in`.
+        serial: Whether it is a serial organ. By default its name decides; see `is_serial`.
     """
 
     name: str = Field(min_length=1, max_length=16)
@@ -53,6 +55,8 @@ class StructureSpec(Table):
     open_ends: Annotated[tuple[End, ...], _Listed] = ()
     extend: bool = False
     outline: bool = False
+    sex: Literal["male", "female", "any"] | None = None
+    serial: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -113,16 +117,37 @@ class StructureSpec(Table):
             return organ.side
         return next(filter(None, map(side_of, (self.name, *self.aliases))), None)
 
+    @property
+    def only_in(self) -> Sex | None:
+        """The one sex that has this structure, if only one does."""
+        if self.sex:
+            return None if self.sex == "any" else self.sex
+        organs = filter(None, map(organ_named, (self.name, *self.aliases)))
+        sexes = {organ.sex for organ in organs}
+        return sexes.pop() if len(sexes) == 1 else None
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether an overdose to any short stretch makes it fail, so that too long a contour is the safer error."""
+        if self.serial is not None:
+            return self.serial
+        return any(map(speaks_of_serial_organ, (self.name, *self.aliases)))
+
     def with_shape(self, shape: Contours | Mask) -> Structure:
         return Structure(self.name, shape, self.color, self.kind, self.fma)
 
 
 class Protocol(Table):
-    """The structures of one site, and how their model is trained."""
+    """The structures of one site, and how their model is trained.
+
+    Attributes:
+        empty_masks: What an empty ROI or mask says of its structure; by default that it was not contoured.
+    """
 
     format_version: Literal[1] = 1
     name: str = Field(min_length=1, max_length=64)
     description: str = ""
+    empty_masks: Literal["unknown", "absent"] | None = None
     structures: tuple[StructureSpec, ...] = Field(min_length=1, max_length=MAX_STRUCTURES)
     recipe: Recipe = Recipe.model_validate({})
     refine: Refinement | None = None
