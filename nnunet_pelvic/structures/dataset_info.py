@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.schema import Table
@@ -26,7 +26,7 @@ class CaseInfo(Table):
 
     unknown: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
-    skipped: dict[str, tuple[int, ...]] = {}
+    skipped: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     scan: str | None = None
     position: str | None = None
 
@@ -44,7 +44,7 @@ class DatasetInfo(Table):
     protocol: Protocol
     codes: tuple[tuple[str, ...], ...]
     cases: dict[str, CaseInfo]
-    held_out: dict[str, CaseInfo] = {}
+    held_out: dict[str, CaseInfo] = Field(default_factory=dict)
 
     @property
     def scans(self) -> tuple[str, ...]:

@@ -11,7 +11,16 @@ from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.schema import Table
-from nnunet_pelvic.structures.names import Sex, Side, find_pairs, organ_named, plain, side_of, speaks_of_serial_organ, spellings
+from nnunet_pelvic.structures.names import (
+    Sex,
+    Side,
+    find_pairs,
+    organ_named,
+    plain,
+    side_of,
+    speaks_of_serial_organ,
+    spellings,
+)
 from nnunet_pelvic.structures.recipe import Recipe, Refinement
 
 FORMAT_VERSION = 1

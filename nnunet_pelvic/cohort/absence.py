@@ -1,0 +1,77 @@
+"""Which structures a case lacks, as against those that nobody contoured."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from nnunet_pelvic.case import Structure
+from nnunet_pelvic.cohort.cohort_table import Statement
+from nnunet_pelvic.cohort.label_file import find_table
+from nnunet_pelvic.cohort.source import CaseSource
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.image_files import image_stem
+from nnunet_pelvic.schema import Table
+from nnunet_pelvic.structures.dataset_info import KEY, CaseInfo, DatasetInfo
+from nnunet_pelvic.structures.matching import absent_structures, match_name
+from nnunet_pelvic.structures.names import vocabulary
+from nnunet_pelvic.structures.protocol import Protocol
+
+CASE_FILE = "nnunet-pelvic-case.json"
+REFERENCE_LABELS = ("labelsTr", "labelsTs", "gt_segmentations")
+
+
+class CaseFile(Table):
+    """What travels with a held-out mask folder."""
+
+    format_version: Literal[1] = 1
+    case: CaseInfo
+
+
+def recorded_case(source: CaseSource) -> CaseInfo | None:
+    """What `convert` recorded, if this is one of a dataset's label files or held-out mask folders."""
+    labels = source.path.is_file() and source.path.absolute().parent.name in REFERENCE_LABELS
+    file = find_table(source.path) if labels else source.path / CASE_FILE
+    if file is None or not file.is_file():
+        return None
+    try:
+        return _in_dataset(file, source.path) if labels else CaseFile.model_validate_json(file.read_bytes()).case
+    except (ValidationError, ValueError) as error:
+        raise InputError(f"{file} is damaged or comes from a newer release. Restore it, or upgrade.") from error
+
+
+def _in_dataset(table: Path, labels: Path) -> CaseInfo | None:
+    content = json.loads(table.read_bytes())
+    if KEY not in content:
+        return None
+    info = DatasetInfo.from_dataset_json(content, table)
+    return (info.cases | info.held_out).get(image_stem(labels) or "")
+
+
+def lacking(
+    source: CaseSource, structures: Sequence[Structure], protocol: Protocol | None, stated: Statement | None = None
+) -> tuple[str, ...]:
+    """The structures that a case's scan does not hold, so that any contour of them is false.
+
+    Args:
+        structures: All the case's ROIs, empty ones included.
+        protocol: Without one, organs go by their TG-263 names, or by those that a dataset recorded.
+        stated: What a cohort table says of the case.
+    """
+    stated = stated or Statement()
+    recorded = recorded_case(source)
+    if protocol is None and recorded:
+        return recorded.absent
+    protocol = protocol or _organs_of_one_sex()
+    if recorded is None:
+        return absent_structures(structures, protocol, sex=stated.sex or source.sex, stated=stated.absent)
+    drawn = [structure for structure in structures if not structure.shape.empty]  # labels are empty where unknown too
+    names = filter(None, (match_name(name, protocol) for name in recorded.absent))
+    return absent_structures(drawn, protocol, sex=stated.sex, stated={*names, *stated.absent})
+
+
+def _organs_of_one_sex() -> Protocol:
+    structures = [{"name": organ.name} for organ in vocabulary() if organ.sex]
+    return Protocol.model_validate({"name": "vocabulary", "structures": structures})
