@@ -118,17 +118,15 @@ def absent_structures(
     They are the `stated` ones, the organs of the other `sex`, and those with an empty ROI if the protocol says that
     this means absent. A drawn contour always wins. A union is absent if and only if all its parts are.
     """
-    drawn, empty = set(), set()
-    for structure in structures:
-        if name := match_name(structure.name, protocol):
-            (empty if structure.shape.empty else drawn).add(name)
+    rois = [(name, roi) for roi in structures if (name := match_name(roi.name, protocol))]
+    drawn = {name for name, roi in rois if not roi.shape.empty}
     other_sex = {spec.name for spec in protocol.learnt if sex and spec.only_in not in (None, sex)}
     if not other_sex.isdisjoint(drawn):  # the recorded sex does not describe this patient's organs
         other_sex = set()
     claimed = {*stated, *other_sex}
     claimed |= {part for name in claimed for part in protocol.parts(name)}
     if protocol.empty_masks == "absent":
-        claimed |= empty
+        claimed |= {name for name, roi in rois if roi.shape.empty}
     absent: set[str] = set()
     for spec in protocol.parts_first:
         lacking = absent.issuperset(spec.union_of) if spec.union_of else spec.name in claimed
