@@ -66,7 +66,7 @@ def lacking(
         return recorded.absent
     protocol = protocol or _organs_of_one_sex()
     if recorded is None:
-        return absent_structures(structures, protocol, sex=stated.sex or source.sex, stated=stated.absent)
+        return absent_structures(structures, protocol, sex=stated.sex, stated=stated.absent)
     drawn = [structure for structure in structures if not structure.shape.empty]  # labels are empty where unknown too
     names = filter(None, (match_name(name, protocol) for name in recorded.absent))
     return absent_structures(drawn, protocol, sex=stated.sex, stated={*names, *stated.absent})
