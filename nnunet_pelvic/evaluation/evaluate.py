@@ -10,8 +10,8 @@ from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.evaluation.alignment import Aligner
 from nnunet_pelvic.evaluation.naming import Naming, case_labels, model_labels
 from nnunet_pelvic.evaluation.pairing import Pair, pair_cases
-from nnunet_pelvic.evaluation.ratings import read_ratings
 from nnunet_pelvic.evaluation.report import csv_files
+from nnunet_pelvic.evaluation.report.times import read_times
 from nnunet_pelvic.evaluation.results import (
     BAD_PREDICTION,
     BAD_REFERENCE,
@@ -24,9 +24,9 @@ from nnunet_pelvic.evaluation.results import (
     Note,
     Score,
 )
+from nnunet_pelvic.evaluation.review.ratings import read_ratings
 from nnunet_pelvic.evaluation.scoring import Scorer, score_cases, titles
 from nnunet_pelvic.evaluation.sources import stored_protocol
-from nnunet_pelvic.evaluation.times import read_times
 from nnunet_pelvic.files import new_folder, require_free
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.structures.protocol import Protocol
@@ -156,8 +156,8 @@ def evaluate(
     with new_folder(output, overwrite=True) as folder:
         tables = {"metrics.csv": csv_files.metric_rows(evaluation), "notes.csv": csv_files.note_rows(evaluation)}
         if dose:
-            from nnunet_pelvic.evaluation.paired_tests import dose_tests, model_tests
             from nnunet_pelvic.evaluation.report.page import write_report
+            from nnunet_pelvic.evaluation.report.paired_tests import dose_tests, model_tests
 
             tests = dose_tests(evaluation, dose.tested) + model_tests(evaluation)
             tables["dvh.csv"] = csv_files.dvh_rows(evaluation)

@@ -2,7 +2,8 @@
 
 Surfaces are those of the surface-distance library: one element at each voxel corner that has voxels of both kinds
 around it, weighted by its marching-cubes area. That library transforms the whole box to get distances; here only
-the elements that the two surfaces do not share are looked up, in a k-d tree. The figures are the same.
+the elements that the two surfaces do not share are looked up, in a k-d tree. The figures are the same. The tree is
+pykdtree's, because importing SciPy's would add two fifths to the time that a pelvis takes.
 """
 
 from dataclasses import dataclass

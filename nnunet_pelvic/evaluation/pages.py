@@ -1,4 +1,4 @@
-"""What the report and the review page share: templates, colours, cropping, and keeping patients' names out."""
+"""What the report and the review page share: templates, colours, and keeping patients' names out."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,13 +6,10 @@ from functools import cache
 from math import isinf, isnan
 from pathlib import Path
 
-import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from nnunet_pelvic import __version__
 from nnunet_pelvic.cohort.find import CaseSource
-from nnunet_pelvic.geometry.grid import Box, Grid, box_between
-from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.structures.names import organ_named
 
 # Bright enough for a CT, and dark enough for paper.
@@ -25,14 +22,6 @@ SHORTEST_IDENTIFIER = 3
 
 def structure_colors(names: Sequence[str]) -> dict[str, str]:
     return {name: STRUCTURE_COLORS[i % len(STRUCTURE_COLORS)] for i, name in enumerate(names)}
-
-
-def box_around(masks: Sequence[Mask], grid: Grid, margin_mm: Sequence[float]) -> Box:
-    """The voxels of `grid` within these distances of the masks' box."""
-    margin = np.ceil(np.divide(margin_mm, grid.spacing))
-    start = np.min([mask.start for mask in masks], axis=0) - margin
-    stop = np.max([np.add(mask.start, mask.voxels.shape) for mask in masks], axis=0) + margin
-    return box_between(np.maximum(start, 0), np.minimum(stop, grid.shape))
 
 
 class Redactor:
@@ -60,7 +49,7 @@ def _number(value: float | None, decimals: int = 2, signed: bool = False) -> str
 
 @cache
 def _environment() -> Environment:
-    loader = FileSystemLoader(Path(__file__).with_name("templates"))
+    loader = FileSystemLoader([Path(__file__).parent / room / "templates" for room in ("report", "review")])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["number"] = _number
     environment.filters["p_value"] = lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"

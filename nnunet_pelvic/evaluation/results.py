@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nnunet_pelvic.evaluation.metrics import Metrics, meets_tg132
-from nnunet_pelvic.evaluation.statistics import Summary, summarise
+from nnunet_pelvic.evaluation.statistics import MetricSummary, summarise
 
 TITLE = "Auto-contouring commissioning report"
 HEADINGS = {
@@ -59,7 +59,7 @@ class Score:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class ScoreGroup:
     """One structure by one model, over all cases whose reference has it."""
 
     model: str
@@ -69,7 +69,7 @@ class Group:
     def values(self, metric: str) -> list[float]:
         return [score[metric] for score in self.scores]
 
-    def summary(self, metric: str) -> Summary:
+    def summary(self, metric: str) -> MetricSummary:
         return summarise(self.values(metric))
 
     @property
@@ -134,12 +134,12 @@ class Evaluation:
     notes: list[Note] = field(default_factory=list)
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ScoreGroup]:
         """By structure, and within it by model."""
         found = defaultdict(list)
         for score in self.scores:
             found[score.structure, score.model].append(score)
-        return [Group(model, name, found[name, model]) for name in self.structures for model in self.model_labels]
+        return [ScoreGroup(model, name, found[name, model]) for name in self.structures for model in self.model_labels]
 
     @property
     def failed(self) -> list[str]:

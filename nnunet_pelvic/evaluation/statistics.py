@@ -1,5 +1,6 @@
 """Summaries, paired tests and agreement. An infinite value (a missed structure) is the worst one, never left out."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, nan
@@ -13,7 +14,7 @@ DECIMALS = 9  # differences below this are rounding, and count as ties
 
 
 @dataclass(frozen=True)
-class Summary:
+class MetricSummary:
     """`low` and `high` bound the 95% percentile-bootstrap interval of the mean. One value has no spread: NaN."""
 
     n: int
@@ -24,16 +25,20 @@ class Summary:
     high: float
 
 
-def summarise(values: ArrayLike) -> Summary:
+def summarise(values: ArrayLike) -> MetricSummary:
     """Summarise one or more values. The resampling is seeded, so a report can be reproduced."""
+    from scipy import stats
+
     sample = np.sort(np.asarray(values, dtype=float))
-    with np.errstate(invalid="ignore"):  # differences may be infinite in both directions
+    with np.errstate(invalid="ignore"), warnings.catch_warnings():  # differences may be infinite in both directions
+        warnings.simplefilter("ignore", stats.DegenerateDataWarning)
         mean, median = float(sample.mean()), float(np.median(sample))
         if len(sample) < 2:
-            return Summary(1, mean, nan, median, nan, nan)
-        means = np.random.default_rng(0).choice(sample, (RESAMPLES, len(sample))).mean(axis=1)
-    low, high = np.quantile(means, [ALPHA / 2, 1 - ALPHA / 2], method="nearest").tolist()
-    return Summary(len(sample), mean, float(sample.std(ddof=1)) if np.isfinite(mean) else inf, median, low, high)
+            return MetricSummary(1, mean, nan, median, nan, nan)
+        resampled = stats.bootstrap([sample], np.mean, n_resamples=RESAMPLES, method="percentile", random_state=0)
+    # SciPy's own interval interpolates between two means, which gives NaN if one of them is infinite.
+    low, high = np.quantile(resampled.bootstrap_distribution, [ALPHA / 2, 1 - ALPHA / 2], method="nearest").tolist()
+    return MetricSummary(len(sample), mean, float(sample.std(ddof=1)) if np.isfinite(mean) else inf, median, low, high)
 
 
 def differences(first: ArrayLike, second: ArrayLike) -> NDArray[np.float64]:

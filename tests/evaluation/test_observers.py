@@ -1,8 +1,8 @@
 import pytest
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.evaluation.ratings import read_ratings, summarise_ratings
-from nnunet_pelvic.evaluation.times import read_times
+from nnunet_pelvic.evaluation.report.times import read_times
+from nnunet_pelvic.evaluation.review.ratings import read_ratings, summarise_ratings
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from nnunet_pelvic.dicom.index import read_header
 from nnunet_pelvic.dicom.write_structure_set import write_structure_set
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.evaluate import evaluate
-from nnunet_pelvic.evaluation.ratings import REFERENCE, read_ratings
 from nnunet_pelvic.evaluation.review import review
+from nnunet_pelvic.evaluation.review.ratings import REFERENCE, read_ratings
 from nnunet_pelvic.structures.protocol import Protocol
 
 MARKUP = "=</script><b>$x$"
@@ -173,7 +173,7 @@ def test_the_viewer_scrolls_windows_and_draws_the_contour_on_its_organ(clinic, c
 
 
 def test_a_page_past_the_limit_is_refused(study, tmp_path, monkeypatch):
-    monkeypatch.setattr("nnunet_pelvic.evaluation.review.MAX_PAGE_MB", 0)
+    monkeypatch.setattr("nnunet_pelvic.evaluation.review.page.MAX_PAGE_MB", 0)
     with pytest.raises(InputError, match="--case"):
         review(study / "ref", [], tmp_path / "page.html")
     assert not list(tmp_path.iterdir())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from nnunet_pelvic.evaluation.results import HEADINGS, Evaluation
 
 if TYPE_CHECKING:
-    from nnunet_pelvic.evaluation.paired_tests import PairedTest
+    from nnunet_pelvic.evaluation.report.paired_tests import PairedTest
 
 Rows = Iterator[dict[str, object]]
 FORMAT_VERSION = 1

@@ -12,14 +12,14 @@ from nnunet_pelvic.evaluation import results
 from nnunet_pelvic.evaluation.alignment import Aligner
 from nnunet_pelvic.evaluation.naming import meaning
 from nnunet_pelvic.evaluation.pages import Redactor, structure_colors, write_page
-from nnunet_pelvic.evaluation.paired_tests import PairedTest
 from nnunet_pelvic.evaluation.pairing import Pair
-from nnunet_pelvic.evaluation.ratings import REFERENCE, SCALE, STAGES, Rating, shares, summarise_ratings
 from nnunet_pelvic.evaluation.report.charts import Charts, report_style
+from nnunet_pelvic.evaluation.report.paired_tests import PairedTest
 from nnunet_pelvic.evaluation.report.published import published_values
+from nnunet_pelvic.evaluation.report.times import Times
 from nnunet_pelvic.evaluation.report.views import case_views
 from nnunet_pelvic.evaluation.results import Evaluation, Score
-from nnunet_pelvic.evaluation.times import Times
+from nnunet_pelvic.evaluation.review.ratings import REFERENCE, SCALE, STAGES, Rating, shares, summarise_ratings
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from numpy.typing import NDArray
 
-from nnunet_pelvic.evaluation.pages import box_around
 from nnunet_pelvic.evaluation.report.charts import INK, address, legend, line, new_figure
 from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 
@@ -44,7 +43,7 @@ def case_views(
     layers = {key: (a.on(grid), b and b.on(grid)) for key, (a, b) in layers.items()}
     layers = {key: pair for key, pair in layers.items() if not pair[0].empty}
     references = [reference for reference, _ in layers.values()]
-    box = box_around([m for pair in layers.values() for m in pair if m and not m.empty], grid, [MARGIN_MM] * 3)
+    box = Mask.union([mask for pair in layers.values() for mask in pair if mask]).padded_box(MARGIN_MM)
     pixels = ct.on(grid.crop(box), outside=AIR_HU).array if ct else np.full(grid.crop(box).shape, AIR_HU, np.int16)
     views = [(0, _fullest(references, 0), "Axial"), (2, _fullest(references, 2), "Sagittal")]
     if weakest in layers and (worst := _most_different(*layers[weakest])) != views[0][1]:

@@ -7,8 +7,8 @@ from math import nan
 from statistics import fmean
 
 from nnunet_pelvic.evaluation.dvh.curve import Index
-from nnunet_pelvic.evaluation.results import HEADINGS, Evaluation, Group
-from nnunet_pelvic.evaluation.statistics import ALPHA, Summary, differences, holm, summarise, wilcoxon
+from nnunet_pelvic.evaluation.results import HEADINGS, Evaluation, ScoreGroup
+from nnunet_pelvic.evaluation.statistics import ALPHA, MetricSummary, differences, holm, summarise, wilcoxon
 
 COMPARED = ("dsc", "hd95_mm", "mda_mm")
 
@@ -31,7 +31,7 @@ class PairedTest:
     heading: str
     first_mean: float
     second_mean: float
-    difference: Summary
+    difference: MetricSummary
     p: float
     p_holm: float = nan
     left_out: int = 0
@@ -42,7 +42,13 @@ class PairedTest:
 
 
 def _test(
-    group: Group, first: str, quantity: str, heading: str, a: Sequence[float], b: Sequence[float], left_out: int = 0
+    group: ScoreGroup,
+    first: str,
+    quantity: str,
+    heading: str,
+    a: Sequence[float],
+    b: Sequence[float],
+    left_out: int = 0,
 ) -> PairedTest:
     change = differences(a, b)
     figures = fmean(a), fmean(b), summarise(change), wilcoxon(change)
