@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Fetch patients' CT, structure sets, plans and doses from ARIA or a PACS. Run it again to resume."""
     from nnunet_pelvic.errors import InputError
-    from nnunet_pelvic.service.config import validated
+    from nnunet_pelvic.schema import validated
     from nnunet_pelvic.service.patient_list import read_patient_ids
     from nnunet_pelvic.service.pull import PullConfig, pull
 

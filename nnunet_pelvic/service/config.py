@@ -1,12 +1,10 @@
 """What a node is told, by a TOML file, by options, or by both."""
 
 import re
-import tomllib
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,20 +13,15 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.schema import Table
-from nnunet_pelvic.tables import read_text
+from nnunet_pelvic.schema import Table, read_toml, validated
 
 if TYPE_CHECKING:
     from pydicom import Dataset
-
-T = TypeVar("T", bound=Table)
 
 DEFAULT_TITLE = "NNUNET_PELVIC"
 DEFAULT_PORT = 11112
@@ -43,7 +36,7 @@ def _title(text: str) -> str:
 def _place(value: object, info: ValidationInfo) -> object:
     """Paths in a file are relative to that file."""
     if not isinstance(value, str | Path):
-        return value
+        raise ValueError(f"it takes one path in quotes, not {value!r:.80}")
     if not (text := str(value).strip()) or not text.isprintable():
         raise ValueError(f"{value!r} is no path; write a Windows path in single quotes")
     return ((info.context or Path()) / Path(text).expanduser()).absolute()
@@ -172,25 +165,9 @@ class NodeConfig(Endpoint):
         return next((rule.model for rule in self.rules if rule.fits(header)), self.model)
 
 
-def validated(kind: type[T], values: Mapping[str, Any], file: Path | None = None) -> T:
-    """`values` as settings of this kind, or an `InputError` that says what is wrong with them."""
-    try:
-        return kind.model_validate(values, context=file and file.parent)
-    except ValidationError as error:
-        causes = []
-        for problem in error.errors()[:5]:
-            field = ".".join(str(step + 1) if isinstance(step, int) else step for step in problem["loc"])
-            cause = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
-            causes.append(f"{field}: " * bool(field) + cause.removeprefix("Value error, ").replace("tuple", "list"))
-        raise InputError(f"{file or 'The settings'} cannot be used: {'; '.join(causes)}.") from error
-
-
 def load_config(file: Path | None = None, **options: Any) -> NodeConfig:
     """The settings in `file`, where `options` other than None do not replace them."""
-    try:
-        values = tomllib.loads(read_text(file)) if file else {}
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{file} is not valid TOML: {error}. Write a Windows path in single quotes.") from error
+    values = read_toml(Path(file), "Write a Windows path in single quotes.") if file else {}
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: value.expanduser().absolute() for name, value in given.items() if isinstance(value, Path)}
-    return validated(NodeConfig, values | given, file)
+    return validated(NodeConfig, values | given, Path(file) if file else None)
