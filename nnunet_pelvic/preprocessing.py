@@ -1,10 +1,10 @@
 """The one preprocessing, which training, `contour` and ``nnUNetv2_predict`` share. It needs no torch."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import BaseModel, ConfigDict
 
 from nnunet_pelvic.geometry.grid import Box
 from nnunet_pelvic.geometry.resample import resize_positions, sample_axes
@@ -17,28 +17,67 @@ REFINE_FOLDER = "refine"
 REFINE_MARGIN_MM = 24.0  # room for jittered crops around the structures that are refined
 
 
+class PlansPart(BaseModel):
+    """A part of nnU-Net's plans. Keys that are not named here are kept."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As nnU-Net takes it: the keys that were given, and no default."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+    def changed(self, **values: object) -> Self:
+        return self.model_copy(update=values)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+
+class Sampling(PlansPart):
+    """What a configuration says of the voxels that its network is given.
+
+    Attributes:
+        spacing_tolerance: An axis within this factor of `spacing` is left as it is.
+        refined_codes: For the fine stage, the label values that its training crops are centred on.
+    """
+
+    spacing: tuple[float, ...]
+    spacing_tolerance: float = 1.0
+    refined_codes: tuple[int, ...] = ()
+
+
+class Intensities(PlansPart):
+    """In HU. As for nnU-Net's CT normalisation, the two entries named after percentiles are the clip's bounds.
+
+    Attributes:
+        tail_slope: Above zero, values beyond the bounds are compressed by this factor instead of clipped.
+    """
+
+    mean: float
+    std: float
+    percentile_00_5: float
+    percentile_99_5: float
+    tail_slope: float = 0.0
+
+
 def resized(volume: Volume, shape: ArrayLike, order: int) -> Volume:
     grid = volume.grid.with_shape(shape)
     positions = [resize_positions(old, new) for old, new in zip(volume.grid.shape, grid.shape, strict=True)]
     return Volume(sample_axes(volume.array, positions, [order] * 3), grid)
 
 
-def preprocess(ct: Volume, box: Box, configuration: Mapping[str, Any], intensity: Mapping[str, float]) -> Volume:
-    """Crop an evenly spaced CT, resample it with cubic splines, clip it and standardise it.
-
-    Args:
-        configuration: From the plans. An axis within a factor ``spacing_tolerance`` of ``spacing`` is left as it is.
-        intensity: The plans' intensity properties. As for nnU-Net's CT normalisation, the two entries named after
-            percentiles are the clip's bounds. With a ``tail_slope``, values beyond them are compressed instead.
-    """
+def preprocess(ct: Volume, box: Box, sampling: Sampling, intensities: Intensities) -> Volume:
+    """Crop an evenly spaced CT, resample it with cubic splines, clip it and standardise it."""
+    sampling = Sampling.model_validate(sampling)
+    intensities = Intensities.model_validate(intensities)
     cropped = ct.crop(box)
-    zoom = np.divide(cropped.grid.spacing, configuration["spacing"])
-    zoom[np.maximum(zoom, 1 / zoom) <= configuration.get("spacing_tolerance", 1)] = 1
+    zoom = np.divide(cropped.grid.spacing, sampling.spacing)
+    zoom[np.maximum(zoom, 1 / zoom) <= sampling.spacing_tolerance] = 1
     image = resized(cropped, np.maximum(np.round(zoom * cropped.grid.shape), 1), order=3)
     array = image.array.astype(np.float32, copy=np.may_share_memory(image.array, ct.array))
     for plane in array:
-        clipped = np.clip(plane, intensity["percentile_00_5"], intensity["percentile_99_5"])
-        plane[:] = clipped + intensity.get("tail_slope", 0) * (np.clip(plane, *TAIL_ENDS_HU) - clipped)
-    array -= intensity["mean"]
-    array /= intensity["std"]
+        clipped = np.clip(plane, intensities.percentile_00_5, intensities.percentile_99_5)
+        plane[:] = clipped + intensities.tail_slope * (np.clip(plane, *TAIL_ENDS_HU) - clipped)
+    array -= intensities.mean
+    array /= intensities.std
     return Volume(array, image.grid)

@@ -62,13 +62,13 @@ class Dataset:
         """Plans that feed a network from this dataset just as `model`'s networks were fed."""
         if not model.coarse.info.is_ours:
             raise InputError("This model comes from one of nnU-Net's own trainers. Give one that `train` made.")
-        plans = copy.deepcopy(model.coarse.info.plans)
-        configurations = {CONFIGURATION: copy.deepcopy(model.coarse.info.configuration)}
+        plans = model.coarse.info.plans.to_dict()
+        configurations = {CONFIGURATION: model.coarse.info.configuration.to_dict()}
         own = self.plan(plans[KEY]["size"])["configurations"]
         if self.info.protocol.refine:
             if plans["transpose_forward"] != [0, 1, 2]:
                 raise InputError("This model's plans transpose the axes, so it cannot get a fine stage. Train anew.")
-            fine = model.fine.info.configuration if model.fine else own[REFINE_CONFIGURATION]
+            fine = model.fine.info.configuration.to_dict() if model.fine else own[REFINE_CONFIGURATION]
             configurations[REFINE_CONFIGURATION] = copy.deepcopy(fine) | {"refined_codes": refined_codes(self.info)}
         name = plans["plans_name"] + suffix
         for key, configuration in configurations.items():

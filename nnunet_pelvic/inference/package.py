@@ -43,7 +43,7 @@ def package(model: Path | str, output: Path | str, *, int8: bool = True, overwri
     if loaded.profile is None:
         raise InputError(f"{model} comes from one of nnU-Net's own trainers. `contour` takes that folder as it is.")
     protocol, files, compiled = loaded.protocol, {}, {}
-    stages = {name: stage for name, stage in (("coarse", loaded.coarse), ("fine", loaded.fine)) if stage}
+    stages = loaded.stages
     for name, stage in stages.items():
         for index, network in enumerate(stage.networks()):
             weights = {key: value.clone().contiguous() for key, value in network.state_dict().items()}
@@ -66,6 +66,7 @@ def package(model: Path | str, output: Path | str, *, int8: bool = True, overwri
         "compiled": compiled,
         "profile": loaded.profile,
         "island_gains": loaded.island_gains,
+        "notes": loaded.notes,
     })  # fmt: skip
     with new_file(output, overwrite=overwrite) as partial:
         write_package(partial, manifest, {"MODEL_CARD.md": model_card(loaded, manifest).encode(), **files})
@@ -76,12 +77,12 @@ def _tiles(model: Model, stage: Stage, names: list[str]) -> tuple[list[NDArray],
     """Tiles on each structure, to calibrate on and to check on; from different patients if there are several."""
     info, raw = (
         DatasetInfo.from_dataset_json(model.dataset_json),
-        paths.root("nnUNet_raw") / stage.info.plans["dataset_name"],
+        paths.root("nnUNet_raw") / stage.info.plans.dataset_name,
     )
     if not (raw / "dataset.json").exists() or info.digest not in (raw / "dataset.json").read_text(encoding="utf-8"):
         log.warning("The model's training cases are not in %s, so INT8 cannot be calibrated.", raw)
         return [], []
-    patch = np.take(stage.info.configuration["patch_size"], stage.info.plans["transpose_backward"])
+    patch = np.take(stage.info.configuration.patch_size, stage.info.plans.transpose_backward)
     cases = sorted(info.cases, key=lambda case: len(set(names) & set(info.cases[case].unknown)))
     count = int(np.clip(TILE_VOXELS // patch.prod() // math.ceil(len(names) / 3), 2, MAX_CASES))
     halves: tuple[list[NDArray], list[NDArray]] = [], []

@@ -23,14 +23,14 @@ CONTENDER_LOGIT = 4.0  # a class this close to the best one may win once both ar
 
 def known_orientation(stage: StageInfo) -> str | None:
     """How the model's reader turns images; None if it takes them as they are stored."""
-    reader = stage.plans["image_reader_writer"]
+    reader = stage.plans.image_reader_writer
     return "LPS" if reader == "PelvicIO" else "RAS" if reader.endswith("WithReorient") else None
 
 
 def preprocess(stage: StageInfo, dataset_json: dict[str, Any], ct: Volume, orientation: str) -> Volume:
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    plans = PlansManager(stage.plans)
+    plans = PlansManager(stage.plans.to_dict())
     configuration = plans.get_configuration(plans.available_configurations[0])
     ct = ct.reoriented(ORIENTATIONS[known_orientation(stage) or orientation])
     data, _, properties = configuration.preprocessor_class(verbose=False).run_case_npy(
@@ -42,13 +42,14 @@ def preprocess(stage: StageInfo, dataset_json: dict[str, Any], ct: Volume, orien
 
 def nearest_axis(stage: StageInfo, grid: Grid) -> int | None:
     """The axis along which nnU-Net takes the nearest logits instead of interpolating, as it does for thick slices."""
-    if stage.configuration["resampling_fn_probabilities"] != "resample_data_or_seg_to_shape":
+    if stage.configuration.resampling_fn_probabilities != "resample_data_or_seg_to_shape":
         return None
     from nnunetv2.preprocessing.resampling.default_resampling import determine_do_sep_z_and_axis
 
-    forward, options = stage.plans["transpose_forward"], stage.configuration["resampling_fn_probabilities_kwargs"]
+    forward = stage.plans.transpose_forward
+    options = stage.configuration.resampling_fn_probabilities_kwargs
     original = np.take(grid.spacing, forward).tolist()
-    planned = [original[0], *stage.configuration["spacing"]][-3:]
+    planned = [original[0], *stage.configuration.spacing][-3:]
     separate, axis = determine_do_sep_z_and_axis(options.get("force_separate_z"), planned, original)
     return forward[axis] if separate and not options.get("order_z") else None
 

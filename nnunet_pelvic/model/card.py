@@ -33,7 +33,7 @@ def model_card(model: Model, manifest: Manifest) -> str:
         f"{', '.join(profile.positions) or 'not recorded'}.",
         *(
             f"- The {name} stage: {info.trainer}, folds {', '.join(info.folds)}, tiles of "
-            f"{info.configuration['patch_size']} voxels at {[round(mm, 2) for mm in info.configuration['spacing']]} mm."
+            f"{info.configuration.patch_size} voxels at {[round(mm, 2) for mm in info.configuration.spacing]} mm."
             for name, info in manifest.stages.items()
         ),
         *(f"- {line}" for line in describe_compilation(manifest)),

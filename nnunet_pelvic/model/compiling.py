@@ -52,9 +52,10 @@ def compile_stage(
 
 
 def _convert(network: nn.Module, stage: Stage) -> Any:
-    forward, patch = stage.info.plans["transpose_forward"], stage.info.configuration["patch_size"]
+    forward = stage.info.plans.transpose_forward
+    patch = stage.info.configuration.patch_size
     # Tracing runs the network, so it is given the least tile that the poolings allow.
-    least = 2 * np.prod(stage.info.configuration["architecture"]["arch_kwargs"]["strides"], axis=0)
+    least = 2 * np.prod(stage.info.configuration.architecture.arch_kwargs["strides"], axis=0)
     example, shape = ([1, 1, *np.take(size, np.argsort(forward)).tolist()] for size in (least, patch))
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,130 +1,161 @@
 """nnU-Net's model folders, from our trainers or its own."""
 
-import json
-import pickle
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.model.checkpoints import as_arrays, end_date, last_dice, read_checkpoint, recorded_effort
+from nnunet_pelvic.model.folds import (
+    CHECKPOINT,
+    USUAL_FOLDS,
+    asked_folds,
+    check_chosen_folds,
+    choose_folds,
+    folds_with,
+    named,
+)
 from nnunet_pelvic.model.islands import GAINS_FILE
+from nnunet_pelvic.model.plans import PLANS_FILE, Plans, read_json
 from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
+from nnunet_pelvic.model.provenance import DATASET_FILE, same_dataset
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
+from nnunet_pelvic.model.weights import joined_digest, network_digest
 from nnunet_pelvic.networks.build import build_network
 from nnunet_pelvic.preprocessing import REFINE_FOLDER
-
-CHECKPOINT = "checkpoint_final.pth"
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Without running anything in it: only tensors, plain values and NumPy's numbers are let through."""
-    scalar = np.float64().__reduce__()[0]
-    numbers: list[Any] = [
-        scalar,
-        (scalar, "numpy.core.multiarray.scalar"),
-        np.dtype,
-        *(type(np.dtype(c)) for c in "?bhilqefd"),
-    ]
-    try:
-        with torch.serialization.safe_globals(numbers):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        raise InputError(f"{path} is damaged, or holds more than weights and numbers. Copy it again.") from error
+from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
 
 def read_model_folder(folder: Path, folds: Sequence[str]) -> Model:
-    if not (folder / "plans.json").is_file():
-        inside = [str(file.parent) for file in folder.glob("*/plans.json")]
+    """Without `folds`, those that belong together are chosen, and the model's notes say what is missing or left out."""
+    if not (folder / PLANS_FILE).is_file():
+        inside = [str(file.parent) for file in folder.glob(f"*/{PLANS_FILE}")]
         remedy = f"Give {' or '.join(inside)}" if inside else "Give the folder that `train` printed as its last line"
         raise InputError(f"{folder} is not a model folder: it has no plans.json. {remedy}.")
-    dataset_json = json.loads((folder / "dataset.json").read_bytes())
+    dataset_json = read_json(folder / DATASET_FILE)
     channels = [str(name) for name in (dataset_json.get("channel_names") or dataset_json["modality"]).values()]
     if len(channels) != 1 or "ct" not in channels[0].lower():
         raise InputError(f"{folder} is a model for {', '.join(channels)}. Give one whose only channel is CT.")
-    coarse = _read_stage(folder, folds, dataset_json)
-    if not coarse.info.is_ours:
-        return Model(dataset_json, coarse)
+    info = DatasetInfo.from_dataset_json(dataset_json, folder / DATASET_FILE) if KEY in dataset_json else None
+    expected = _expected_folds(folder, info)
+    coarse, notes = _read_stage(folder, folds, expected, dataset_json)
+    if info is None or not coarse.info.is_ours:
+        return Model(dataset_json, coarse, notes=tuple(notes))
     fine = None
-    if Model(dataset_json, coarse).protocol.refine:
-        fine = _read_stage(folder / REFINE_FOLDER, folds, dataset_json)
+    if info.protocol.refine:
+        fine, fine_notes = _read_stage(folder / REFINE_FOLDER, folds, expected, dataset_json)
+        notes += [f"In the fine stage: {note}" for note in fine_notes if note not in notes]
     gains: Counter[str] = Counter()
     for fold in coarse.info.folds:
-        if (file := folder / f"fold_{fold}" / "validation" / GAINS_FILE).exists():
-            gains.update(json.loads(file.read_bytes()))
-    return Model(
-        dataset_json, coarse, fine, Profile.model_validate_json((folder / PROFILE_FILE).read_bytes()), dict(gains)
-    )
+        file = folder / f"fold_{fold}" / "validation" / GAINS_FILE
+        if file.exists():
+            gains.update(read_json(file))
+    profile = Profile.model_validate(read_json(folder / PROFILE_FILE))
+    return Model(dataset_json, coarse, fine, profile, dict(gains), tuple(notes))
 
 
-def _read_stage(folder: Path, folds: Sequence[str], dataset_json: dict[str, Any]) -> Stage:
-    finished = sorted(file.parent.name.removeprefix("fold_") for file in folder.glob(f"fold_*/{CHECKPOINT}"))
-    if not finished or not set(folds) <= set(finished):
-        missing = " ".join(["fold", *sorted(set(folds) - set(finished))])
-        raise InputError(f"{folder} has no finished {missing}. Run `train` again: it goes on where it stopped.")
-    checkpoints = [read_checkpoint(folder / f"fold_{fold}" / CHECKPOINT) for fold in folds or finished]
-    plans, name = json.loads((folder / "plans.json").read_bytes()), checkpoints[0]["init_args"]["configuration"]
-    configuration = _complete_configuration(plans, name)
-    if configuration.get("previous_stage"):
+def _expected_folds(folder: Path, info: DatasetInfo | None) -> set[str]:
+    """Those that were asked for; without that record, those that were begun and, for a dataset of ours, all five."""
+    asked = asked_folds(folder)
+    if asked is not None:
+        return set(asked)
+    begun = {found.name.removeprefix("fold_") for found in folder.glob("fold_*") if found.is_dir()}
+    possible = min(USUAL_FOLDS, len(info.cases)) if info else 0
+    return {fold for fold in begun if fold.isdigit()} | set(map(str, range(possible)))
+
+
+def _read_stage(
+    folder: Path, asked: Sequence[str], expected: set[str], dataset_json: dict[str, Any]
+) -> tuple[Stage, list[str]]:
+    finished = folds_with(folder, CHECKPOINT)
+    unfinished = sorted(set(asked) - set(finished))
+    if unfinished or not finished:
+        what = named(unfinished) if unfinished else "fold"
+        raise InputError(f"{folder} has no finished {what}. Run `train` again: it goes on where it stopped.")
+    plans = Plans.read(folder / PLANS_FILE)
+    files = {fold: folder / f"fold_{fold}" / CHECKPOINT for fold in sorted(asked) or finished}
+    checkpoints = {fold: read_checkpoint(file) for fold, file in files.items()}
+    efforts = {fold: recorded_effort(checkpoint) for fold, checkpoint in checkpoints.items()}
+    if asked:
+        check_chosen_folds(folder, efforts)
+    folds, notes = choose_folds(efforts, () if asked else expected)
+
+    name = checkpoints[folds[0]]["init_args"]["configuration"]
+    configuration = plans.configuration(name)
+    if configuration.previous_stage:
         raise InputError(f"{folder} is the second half of a cascade, which needs two inputs. Use its 3d_fullres model.")
-    scores = [(checkpoint.get("logging") or {}).get("mean_fg_dice") or [0] for checkpoint in checkpoints]
+    held_out: dict[str, float] = {}
+    held_out_cases = 0
+    if configuration.architecture.is_ours:
+        for fold in folds:
+            _check_belongs(files[fold], checkpoints[fold]["init_args"], plans, name, dataset_json)
+        held_out, held_out_cases = _held_out(folder, folds, DatasetInfo.from_dataset_json(dataset_json))
+    weights = [checkpoints[fold]["network_weights"] for fold in folds]
     info = StageInfo(
-        plans=plans | {"configurations": {name: configuration}},
-        trainer=checkpoints[0]["trainer_name"],
-        folds=tuple(folds or finished),
-        skill=float(np.nan_to_num([score[-1] for score in scores]).mean()),
+        plans=plans.with_configurations({name: configuration}),
+        trainer=checkpoints[folds[0]]["trainer_name"],
+        folds=tuple(folds),
+        skill=float(np.mean([last_dice(checkpoints[fold]) for fold in folds])),
+        digest=joined_digest(network_digest(as_arrays(state)) for state in weights),
+        date=max(end_date(checkpoints[fold], files[fold]) for fold in folds),
+        held_out=held_out,
+        held_out_cases=held_out_cases,
     )
-    for fold, checkpoint in zip(info.folds, checkpoints, strict=True):
-        recorded = checkpoint["init_args"]
-        if info.is_ours and (
-            recorded["dataset_json"] != dataset_json or _inputs(recorded["plans"], name) != _inputs(plans, name)
-        ):
-            raise InputError(
-                f"Fold {fold} of {folder} was trained with other labels or plans than those in the folder, so its "
-                "outputs would be misread. Train it again, or restore dataset.json and plans.json."
-            )
-    weights = [checkpoint["network_weights"] for checkpoint in checkpoints]
-    return Stage(info, lambda: [_network(folder, info, dataset_json, state) for state in weights])
+    return Stage(info, lambda: [_network(folder, info, dataset_json, state) for state in weights]), notes
 
 
-def _inputs(plans: dict[str, Any], name: str) -> list[object]:
+def _check_belongs(
+    file: Path, recorded: Mapping[str, Any], plans: Plans, name: str, dataset_json: dict[str, Any]
+) -> None:
+    same_labels = same_dataset(recorded["dataset_json"], dataset_json)
+    same_inputs = _inputs(Plans.from_dict(recorded["plans"], file), name) == _inputs(plans, name)
+    if not (same_labels and same_inputs):
+        raise InputError(
+            f"{file.parent} was trained with other labels or plans than those in its model's folder, so its "
+            "outputs would be misread. Train it again, or restore dataset.json and plans.json."
+        )
+
+
+def _inputs(plans: Plans, name: str) -> list[object]:
     """What decides the numbers that a network is given."""
-    configuration = _complete_configuration(plans, name)
-    shared = [plans["transpose_forward"], plans["foreground_intensity_properties_per_channel"]]
+    configuration = plans.configuration(name)
     return [
-        *shared,
-        *(configuration.get(key) for key in ("spacing", "spacing_tolerance", "patch_size", "preprocessor_name")),
+        plans.transpose_forward,
+        plans.intensities.to_dict(),
+        configuration.spacing,
+        configuration.spacing_tolerance,
+        configuration.patch_size,
+        configuration.preprocessor_name,
     ]
 
 
-def _complete_configuration(plans: dict[str, Any], name: str) -> dict[str, Any]:
-    configuration = plans["configurations"][name]
-    if "inherits_from" in configuration or "architecture" not in configuration:  # the latter before nnU-Net 2.4
-        from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-
-        configuration = dict(PlansManager(plans).get_configuration(name).configuration)
-        configuration.pop("inherits_from", None)
-    return configuration
+def _held_out(folder: Path, folds: Sequence[str], info: DatasetInfo) -> tuple[dict[str, float], int]:
+    """Each structure's mean DSC over the folds' validation patients, and their number."""
+    files = [folder / f"fold_{fold}" / "validation" / "summary.json" for fold in folds]
+    cases = [case for file in files if file.exists() for case in read_json(file)["metric_per_case"]]
+    scores = {}
+    for name in info.protocol.names:
+        key = str(tuple(info.region(name)))
+        found = [case["metrics"][key]["Dice"] for case in cases if key in case["metrics"]]
+        scores[name] = [dice for dice in found if dice is not None and np.isfinite(dice)]
+    return {name: round(float(np.mean(values)), 4) for name, values in scores.items() if values}, len(cases)
 
 
 def _network(folder: Path, info: StageInfo, dataset_json: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
+    architecture = info.configuration.architecture
     if info.is_ours:
-        return build_network(info.configuration["architecture"], len(dataset_json["labels"]) - 1, weights, folder)
+        return build_network(architecture.to_dict(), len(dataset_json["labels"]) - 1, weights, folder)
     from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    architecture = info.configuration["architecture"]
-    imported = [
-        architecture["network_class_name"],
-        *map(architecture["arch_kwargs"].get, architecture["_kw_requires_import"]),
-    ]
+    imported = [architecture.network_class_name, *map(architecture.arch_kwargs.get, architecture.requires_import)]
     if not all(name.startswith(("dynamic_network_architectures.", "torch.nn.")) for name in imported if name):
         raise InputError(f"The plans in {folder} name code from outside nnU-Net. Use nnUNetv2_predict if you trust it.")
-    plans = PlansManager(info.plans)
+    plans = PlansManager(info.plans.to_dict())
     outputs = plans.get_label_manager(dataset_json).num_segmentation_heads
     try:
         trainer = recursive_find_trainer_class_by_name(info.trainer)

@@ -1,10 +1,12 @@
 """The package format: a zip of JSON, safetensors and OpenVINO files, each with its checksum. It holds no pickle."""
 
+import datetime
 import hashlib
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,10 +14,13 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.compiled import CompiledEnsemble, is_available
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
+from nnunet_pelvic.model.weights import are_finite, joined_digest, network_digest
 from nnunet_pelvic.schema import Table
+from nnunet_pelvic.structures.dataset_info import DatasetInfo
 
-FORMAT_VERSION = 1
-MANIFEST, CHECKSUMS = "manifest.json", "SHA256SUMS"
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+CHECKSUMS = "SHA256SUMS"
 MAX_BYTES = 8 * 2**30
 
 
@@ -27,15 +32,16 @@ class Compilation(Table):
 
 
 class Manifest(Table):
-    """Stages are "coarse" and, with adaptive spatial resolution, "fine"."""
+    """Stages are "coarse" and, with adaptive spatial resolution, "fine". The rest is as in `Model`."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     written_by: str
     dataset_json: dict[str, Any]
-    stages: dict[Literal["coarse", "fine"], StageInfo]
+    stages: dict[str, StageInfo]
     compiled: dict[str, Compilation]
     profile: Profile
     island_gains: dict[str, float]
+    notes: tuple[str, ...] = ()
 
 
 def member(stage: str, index: int, suffix: str) -> str:
@@ -52,45 +58,97 @@ def write_package(path: Path, manifest: Manifest, files: Mapping[str, bytes]) ->
         )
 
 
-def read_package(path: Path) -> Model:
-    """Every file is checked against its checksum when it is read; weights are read when they are first needed."""
+class _Archive:
+    """A package whose every file matched its checksum when it was opened. Files are read when they are needed."""
 
-    def read(name: str) -> bytes:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
+                raise InputError(f"{path} unpacks to more than {MAX_BYTES >> 30} GB, which no model does.")
+            self.date = datetime.date(*archive.getinfo(MANIFEST).date_time[:3])
+            self.crcs = {}
+            for line in archive.read(CHECKSUMS).decode().splitlines():
+                checksum, _, name = line.partition("  ")
+                with archive.open(name) as file:
+                    if hashlib.file_digest(file, "sha256").hexdigest() != checksum:  # type: ignore[arg-type]
+                        raise self._changed(name)
+                self.crcs[name] = archive.getinfo(name).CRC
+
+    def read(self, name: str) -> bytes:
+        with self._open() as archive:
+            if archive.getinfo(name).CRC != self.crcs.get(name):
+                raise self._changed(name)
+            return archive.read(name)
+
+    def _changed(self, name: str) -> InputError:
+        return InputError(f"{name} in {self.path} was changed after it was packaged. Copy or package the model again.")
+
+    @contextmanager
+    def _open(self) -> Iterator[zipfile.ZipFile]:
         try:
-            with zipfile.ZipFile(path) as archive:
-                if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
-                    raise InputError(f"{path} unpacks to more than {MAX_BYTES >> 30} GB, which no model does.")
-                content, listed = archive.read(name), archive.read(CHECKSUMS).decode().splitlines()
-        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError) as error:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError) as error:
             raise InputError(
-                f"{path} is damaged, or is not a package ({error}). Give a file from `package`."
+                f"{self.path} is damaged, or is not a package ({error}). Copy it again, or give a file from `package`."
             ) from error
-        if f"{hashlib.sha256(content).hexdigest()}  {name}" not in listed:
-            raise InputError(f"{name} in {path} was changed after it was packaged. Copy or package the model again.")
-        return content
 
-    content = json.loads(read(MANIFEST))
+
+def read_package(path: Path) -> Model:
+    archive = _Archive(path)
+    content = json.loads(archive.read(MANIFEST))
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} has format {content['format_version']}, from a newer release. Upgrade nnunet-pelvic.")
+    DatasetInfo.from_dataset_json(content["dataset_json"], path)
+    if content["format_version"] == 1:
+        content = _from_format_1(content, archive)
     manifest = Manifest.model_validate(content)
+    stages = {name: _stage(archive, manifest, name) for name in manifest.stages}
+    return Model(
+        manifest.dataset_json,
+        stages["coarse"],
+        stages.get("fine"),
+        manifest.profile,
+        manifest.island_gains,
+        manifest.notes,
+    )
 
-    def stage(name: str, info: StageInfo) -> Stage:
-        folds = range(len(info.folds))
 
-        def networks() -> list[Any]:
-            from safetensors.torch import load
+def _from_format_1(content: dict[str, Any], archive: _Archive) -> dict[str, Any]:
+    """It recorded no identity, and its weights were packaged unchecked. The day of packaging stands for its date."""
+    from safetensors.numpy import load
 
-            from nnunet_pelvic.networks.build import build_network
+    stages = {}
+    for name, stage in content["stages"].items():
+        digests = []
+        for index in range(len(stage["folds"])):
+            weights = load(archive.read(member(name, index, "safetensors")))
+            if not are_finite(weights):
+                raise InputError(f"{archive.path} is damaged: some weights are not finite numbers. Train it again.")
+            digests.append(network_digest(weights))
+        stages[name] = stage | {"digest": joined_digest(digests), "date": archive.date}
+    return content | {"format_version": FORMAT_VERSION, "stages": stages}
 
-            architecture, outputs = info.configuration["architecture"], len(manifest.dataset_json["labels"]) - 1
-            return [
-                build_network(architecture, outputs, load(read(member(name, i, "safetensors"))), path) for i in folds
-            ]
 
-        def compiled() -> CompiledEnsemble:
-            return CompiledEnsemble([(read(member(name, i, "xml")), read(member(name, i, "bin"))) for i in folds])
+def _stage(archive: _Archive, manifest: Manifest, name: str) -> Stage:
+    info = manifest.stages[name]
 
-        return Stage(info, networks, compiled if name in manifest.compiled and is_available() else None)
+    def files(suffix: str) -> Iterator[bytes]:
+        return (archive.read(member(name, index, suffix)) for index in range(len(info.folds)))
 
-    stages = {name: stage(name, info) for name, info in manifest.stages.items()}
-    return Model(manifest.dataset_json, stages["coarse"], stages.get("fine"), manifest.profile, manifest.island_gains)
+    def networks() -> list[Any]:
+        from safetensors.torch import load
+
+        from nnunet_pelvic.networks.build import build_network
+
+        architecture = info.configuration.architecture.to_dict()
+        outputs = len(manifest.dataset_json["labels"]) - 1
+        return [build_network(architecture, outputs, load(weights), archive.path) for weights in files("safetensors")]
+
+    def compiled() -> CompiledEnsemble:
+        return CompiledEnsemble(list(zip(files("xml"), files("bin"), strict=True)))
+
+    if name not in manifest.compiled or not is_available():
+        return Stage(info, networks)
+    return Stage(info, networks, compiled, manifest.compiled[name].precision)

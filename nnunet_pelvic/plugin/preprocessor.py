@@ -18,7 +18,7 @@ from nnunet_pelvic.files import new_folder
 from nnunet_pelvic.geometry.resample import resize_positions, sample_axes
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.plugin.properties import body_of
-from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, preprocess, resized
+from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, Intensities, Sampling, preprocess, resized
 from nnunet_pelvic.work import cores, every
 
 
@@ -50,12 +50,13 @@ class PelvicPreprocessor(DefaultPreprocessor):
             raise InputError("This image was not read by PelvicIO, so its orientation is unknown. Read it with that.")
         body = body_of(properties)
         box = body.padded_box(BODY_MARGIN_MM)
-        if seg is not None and (refined := configuration_manager.configuration.get("refined_codes")):
-            region = Mask.from_array(np.isin(seg[0], refined), body.grid)
+        sampling = Sampling.model_validate(configuration_manager.configuration)
+        if seg is not None and sampling.refined_codes:
+            region = Mask.from_array(np.isin(seg[0], sampling.refined_codes), body.grid)
             middle = Mask(np.ones((1, 1, 1), bool), body.grid)  # a stand-in for a case that this stage will not use
             box = (middle if region.empty else region).padded_box(REFINE_MARGIN_MM)
-        intensity = plans_manager.foreground_intensity_properties_per_channel["0"]
-        image = preprocess(Volume(data[0], body.grid), box, configuration_manager.configuration, intensity)
+        intensities = Intensities.model_validate(plans_manager.foreground_intensity_properties_per_channel["0"])
+        image = preprocess(Volume(data[0], body.grid), box, sampling, intensities)
         properties["shape_before_cropping"] = body.grid.shape
         properties["bbox_used_for_cropping"] = [[part.start, part.stop] for part in box]
         properties["shape_after_cropping_and_before_resampling"] = body.grid.crop(box).shape

@@ -58,7 +58,7 @@ def test_a_package_holds_no_pickle_and_a_changed_one_is_refused(trained, tmp_pat
     with zipfile.ZipFile(tmp_path / "model.zip") as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
     assert {name.rpartition(".")[2] for name in files} == {"json", "md", "safetensors", "xml", "bin", "SHA256SUMS"}
-    assert json.loads(files["manifest.json"])["format_version"] == 1
+    assert json.loads(files["manifest.json"])["format_version"] == 2
     assert b"clinician must review" in files["MODEL_CARD.md"]
     with zipfile.ZipFile(tmp_path / "changed.zip", "w") as archive:
         for name, content in files.items():
@@ -76,7 +76,7 @@ def test_a_student_learns_from_the_ensemble_and_is_scored_beside_it(trained, tmp
     torch.manual_seed(0)
     result = distill(trained.model, unlabelled=tmp_path / "more", test=tmp_path / "test", width=8)
     student = load_model(result.student).coarse.info
-    assert (student.folds, student.configuration["architecture"]["arch_kwargs"]["features_per_stage"]) == (
+    assert (student.folds, student.configuration.architecture.arch_kwargs["features_per_stage"]) == (
         ("all",),
         [8, 16, 16],
     )

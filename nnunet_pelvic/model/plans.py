@@ -1,0 +1,143 @@
+"""nnU-Net's plans, typed. They go back to nnU-Net just as they came, with the keys that only it or a user knows."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, JsonValue, ValidationError
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.networks.architecture import CLASSES
+from nnunet_pelvic.preprocessing import Intensities, PlansPart, Sampling
+from nnunet_pelvic.structures.dataset_info import KEY
+
+FORMAT_VERSION = 2
+CONFIGURATION = "3d_fullres"
+PLANS_FILE = "plans.json"
+
+Size = Literal["full", "paper", "small"]
+
+
+class Architecture(PlansPart):
+    network_class_name: str
+    arch_kwargs: dict[str, Any]
+    requires_import: tuple[str, ...] = Field((), alias="_kw_requires_import")
+
+    @property
+    def is_ours(self) -> bool:
+        return self.network_class_name in CLASSES.values()
+
+
+class Configuration(Sampling):
+    """One configuration, with all that it inherits. Sizes are on the network's axes; a 2D one has two."""
+
+    data_identifier: str
+    preprocessor_name: str
+    batch_size: int
+    patch_size: tuple[int, ...]
+    architecture: Architecture
+    resampling_fn_probabilities: str
+    resampling_fn_probabilities_kwargs: dict[str, JsonValue]
+    previous_stage: str | None = None
+
+
+class Origin(PlansPart):
+    """Our entry in the plans.
+
+    Attributes:
+        digest: That of the dataset that they were made for.
+        derived_from: That of the dataset of the model that this one was fine-tuned or distilled from.
+        parent: The digest of that model's weights.
+        inherited_scans: The digests of the scans that it, and the models before it, trained on.
+    """
+
+    format_version: Literal[1, 2]
+    digest: str
+    size: Size
+    derived_from: str | None = None
+    parent: str | None = None
+    inherited_scans: tuple[str, ...] = ()
+
+
+class Plans(PlansPart):
+    """Attributes:
+    configurations: As written, which may be partial or in an old form. `configuration` gives one whole and typed.
+    origin: None if neither our planner nor our trainers have seen these plans.
+    """
+
+    dataset_name: str
+    plans_name: str
+    image_reader_writer: str
+    transpose_forward: tuple[int, int, int]
+    transpose_backward: tuple[int, int, int]
+    foreground_intensity_properties_per_channel: dict[str, Intensities]
+    configurations: dict[str, dict[str, JsonValue]]
+    label_manager: str = "LabelManager"
+    origin: Origin | None = Field(None, alias=KEY)
+
+    @classmethod
+    def from_dict(cls, plans: Mapping[str, Any], where: object = PLANS_FILE) -> Self:
+        """`where` names the file in messages."""
+        # Through JSON, since nnU-Net's planners leave tuples in their plans.
+        content = json.loads(json.dumps(plans))
+        content.pop("continue_training", None)  # an argument of nnUNetv2_train, which it passes this way
+        version = content.get(KEY, {}).get("format_version", FORMAT_VERSION)
+        if version > FORMAT_VERSION:
+            raise InputError(f"{where} has format {version}, from a newer release. Upgrade nnunet-pelvic.")
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise _unreadable(where, error) from error
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls.from_dict(read_json(file), file)
+
+    @property
+    def intensities(self) -> Intensities:
+        return self.foreground_intensity_properties_per_channel["0"]
+
+    @property
+    def ours(self) -> Origin:
+        """`origin`, where there must be one."""
+        if self.origin is None:
+            raise InputError(f"{self.plans_name} of {self.dataset_name} are another project's plans. Plan it again.")
+        return self.origin
+
+    def configuration(self, name: str = CONFIGURATION) -> Configuration:
+        if name not in self.configurations:
+            raise InputError(f"{self.plans_name} has no configuration {name}. Give {' or '.join(self.configurations)}.")
+        entry = self.configurations[name]
+        if "inherits_from" in entry or "architecture" not in entry:  # the latter before nnU-Net 2.4
+            from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+            entry = dict(PlansManager(self.to_dict()).get_configuration(name).configuration)
+            entry.pop("inherits_from", None)
+        try:
+            return Configuration.model_validate(entry)
+        except ValidationError as error:
+            raise _unreadable(f"Configuration {name} of {self.plans_name}", error) from error
+
+    def with_configurations(self, configurations: Mapping[str, Configuration]) -> Self:
+        """These plans with no other configurations than those."""
+        return self.changed(configurations={name: entry.to_dict() for name, entry in configurations.items()})
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """One of a model's or a dataset's JSON files, which users may edit."""
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError as error:
+        raise InputError(f"{file} is missing. Copy its folder again, whole.") from error
+    except ValueError as error:
+        raise InputError(f"{file} is not valid JSON ({error}). Correct it, or copy it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{file} holds no JSON object. Copy it again.")
+    return content
+
+
+def _unreadable(where: object, error: ValidationError) -> InputError:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    return InputError(f"{where} cannot be read as plans ({key}: {problem['msg']}). Correct that, or plan again.")
