@@ -51,6 +51,7 @@ class Intensities(PlansPart):
 
     Attributes:
         tail_slope: Above zero, values beyond the bounds are compressed by this factor instead of clipped.
+        padding: The standardised value that nnU-Net's padding with zeros is to stand for. The network adds it back.
     """
 
     mean: float
@@ -58,6 +59,7 @@ class Intensities(PlansPart):
     percentile_00_5: float
     percentile_99_5: float
     tail_slope: float = 0.0
+    padding: float = 0.0
 
 
 def resized(volume: Volume, shape: ArrayLike, order: int) -> Volume:
@@ -80,4 +82,5 @@ def preprocess(ct: Volume, box: Box, sampling: Sampling, intensities: Intensitie
         plane[:] = clipped + intensities.tail_slope * (np.clip(plane, *TAIL_ENDS_HU) - clipped)
     array -= intensities.mean
     array /= intensities.std
+    array -= intensities.padding
     return Volume(array, image.grid)

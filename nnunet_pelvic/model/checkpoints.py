@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.folds import Effort
+from nnunet_pelvic.model.recipe import resolve
 from nnunet_pelvic.model.weights import are_finite
-from nnunet_pelvic.structures.dataset_info import KEY
+from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
-# The epochs that a checkpoint of format 1 was to have, where its recipe named none.
-FORMAT_1_EPOCHS = {"pelvic-unet": 1000, "resunet3d": 300}
-FORMAT_1_SMALL_EPOCHS = 8
-FORMAT_1_LEAST_SHARE = 0.5  # of the time that it was given, which such a fold spent on training at least
+FORMAT_1_LEAST_SHARE = 0.5  # of its time, which a timed fold of format 1 spent on training at least
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -67,11 +65,8 @@ def recorded_effort(checkpoint: Mapping[str, Any]) -> Effort:
 def _effort_of_format_1(checkpoint: Mapping[str, Any]) -> Effort:
     """It holds the steps and the log, but not what was asked for. A run that ended off the recipe's count was timed."""
     arguments = checkpoint["init_args"]
-    recipe = arguments["dataset_json"][KEY]["protocol"]["recipe"]
-    epochs = recipe.get("epochs") or FORMAT_1_EPOCHS[recipe["network"]]
-    if arguments["plans"][KEY]["size"] == "small":
-        epochs = min(epochs, FORMAT_1_SMALL_EPOCHS)
-    recipe_steps = epochs * recipe["steps_per_epoch"]
+    recipe = DatasetInfo.from_dataset_json(arguments["dataset_json"]).protocol.recipe
+    recipe_steps = resolve(recipe, arguments["plans"][KEY]["size"], plans_version=1).steps
     steps = arguments["schedule"]["steps"]
     if steps == recipe_steps:
         return Effort(recipe_steps, None, steps)

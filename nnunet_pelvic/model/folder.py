@@ -20,7 +20,7 @@ from nnunet_pelvic.model.folds import (
     named,
 )
 from nnunet_pelvic.model.islands import GAINS_FILE
-from nnunet_pelvic.model.plans import PLANS_FILE, Plans, read_json
+from nnunet_pelvic.model.plans import PLANS_FILE, Configuration, Plans, read_json
 from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
 from nnunet_pelvic.model.provenance import DATASET_FILE, same_dataset
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
@@ -85,7 +85,7 @@ def _read_stage(
     folds, notes = choose_folds(efforts, () if asked else expected)
 
     name = checkpoints[folds[0]]["init_args"]["configuration"]
-    configuration = plans.configuration(name)
+    configuration = _configuration(plans, name)
     if configuration.previous_stage:
         raise InputError(f"{folder} is the second half of a cascade, which needs two inputs. Use its 3d_fullres model.")
     held_out: dict[str, float] = {}
@@ -106,6 +106,16 @@ def _read_stage(
         held_out_cases=held_out_cases,
     )
     return Stage(info, lambda: [_network(folder, info, dataset_json, state) for state in weights]), notes
+
+
+def _configuration(plans: Plans, name: str) -> Configuration:
+    """nnU-Net itself translates plans from before its version 2.4, which describe no architecture."""
+    if any("architecture" in entry for entry in plans.configurations.values()):
+        return plans.configuration(name)
+    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+    entry = PlansManager(plans.to_dict()).get_configuration(name).configuration
+    return Configuration.model_validate({key: value for key, value in entry.items() if key != "inherits_from"})
 
 
 def _check_belongs(

@@ -16,7 +16,8 @@ FOLDS_FILE = "folds.json"
 ALL = "all"  # nnU-Net's one model on every case
 USUAL_FOLDS = 5
 ENOUGH_STEPS = 0.9  # of the recipe's; a timed fold that made as many is as good as a full one
-ENOUGH_TIME = 0.6  # of another timed run's
+ENOUGH_TIME = 0.75  # of what a new run would give a fold; with less, it is trained again
+LIKE_SHARE = 1 / 3  # of another timed fold's time or steps; with less of both, the two are not averaged
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class Effort:
             return False
         if other.seconds is None:
             return self.steps < ENOUGH_STEPS * self.recipe_steps
-        had_less_time = self.seconds < ENOUGH_TIME * other.seconds
         if other.steps is None:
-            return had_less_time
+            return self.seconds < ENOUGH_TIME * other.seconds
+        had_less_time = self.seconds < LIKE_SHARE * other.seconds
         # Folds of one run are given the same time, however many steps their machines make in it.
-        return had_less_time and self.steps < ENOUGH_TIME * other.steps
+        return had_less_time and self.steps < LIKE_SHARE * other.steps
 
 
 class AskedFolds(Table):
@@ -79,7 +80,7 @@ def check_chosen_folds(folder: Path, efforts: Mapping[str, Effort]) -> None:
         raise InputError(f"Fold all of {folder} is a model of its own. Give either it or numbered folds.")
     trials = _trials(efforts)
     if trials:
-        raise InputError(f"In {folder}, {_were_trials(trials)}. Leave that out, or run `train` again to train it fully.")
+        raise InputError(f"In {folder}, {_were_trials(trials)}. Leave that out, or run `train` again.")
 
 
 def choose_folds(efforts: Mapping[str, Effort], expected: Collection[str]) -> tuple[list[str], list[str]]:

@@ -13,13 +13,13 @@ from typing import Any, Literal
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.compiled import CompiledEnsemble, is_available
 from nnunet_pelvic.model.profile import Profile
+from nnunet_pelvic.model.provenance import MANIFEST
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
 from nnunet_pelvic.model.weights import are_finite, joined_digest, network_digest
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
 
 FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
 CHECKSUMS = "SHA256SUMS"
 MAX_BYTES = 8 * 2**30
 
@@ -71,13 +71,13 @@ class _Archive:
             for line in archive.read(CHECKSUMS).decode().splitlines():
                 checksum, _, name = line.partition("  ")
                 with archive.open(name) as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != checksum:  # type: ignore[arg-type]
+                    if hashlib.file_digest(file, "sha256").hexdigest() != checksum:  # type: ignore[call-overload]
                         raise self._changed(name)
                 self.crcs[name] = archive.getinfo(name).CRC
 
     def read(self, name: str) -> bytes:
         with self._open() as archive:
-            if archive.getinfo(name).CRC != self.crcs.get(name):
+            if self.crcs.get(name) != archive.getinfo(name).CRC:
                 raise self._changed(name)
             return archive.read(name)
 

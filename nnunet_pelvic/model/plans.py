@@ -8,15 +8,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue, ValidationError
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.model.recipe import PLANS_VERSION, Size
 from nnunet_pelvic.networks.architecture import CLASSES
 from nnunet_pelvic.preprocessing import Intensities, PlansPart, Sampling
 from nnunet_pelvic.structures.dataset_info import KEY
 
-FORMAT_VERSION = 2
 CONFIGURATION = "3d_fullres"
 PLANS_FILE = "plans.json"
-
-Size = Literal["full", "paper", "small"]
 
 
 class Architecture(PlansPart):
@@ -50,6 +48,7 @@ class Origin(PlansPart):
         derived_from: That of the dataset of the model that this one was fine-tuned or distilled from.
         parent: The digest of that model's weights.
         inherited_scans: The digests of the scans that it, and the models before it, trained on.
+        own_scans: The digests of the training scans, for a dataset of format 1, which holds none itself.
     """
 
     format_version: Literal[1, 2]
@@ -58,11 +57,12 @@ class Origin(PlansPart):
     derived_from: str | None = None
     parent: str | None = None
     inherited_scans: tuple[str, ...] = ()
+    own_scans: tuple[str, ...] = ()
 
 
 class Plans(PlansPart):
     """Attributes:
-    configurations: As written, which may be partial or in an old form. `configuration` gives one whole and typed.
+    configurations: As written, which may be partial. `configuration` gives one whole and typed.
     origin: None if neither our planner nor our trainers have seen these plans.
     """
 
@@ -74,7 +74,7 @@ class Plans(PlansPart):
     foreground_intensity_properties_per_channel: dict[str, Intensities]
     configurations: dict[str, dict[str, JsonValue]]
     label_manager: str = "LabelManager"
-    origin: Origin | None = Field(None, alias=KEY)
+    origin: Origin | None = Field(None, alias="nnunet_pelvic")
 
     @classmethod
     def from_dict(cls, plans: Mapping[str, Any], where: object = PLANS_FILE) -> Self:
@@ -82,8 +82,8 @@ class Plans(PlansPart):
         # Through JSON, since nnU-Net's planners leave tuples in their plans.
         content = json.loads(json.dumps(plans))
         content.pop("continue_training", None)  # an argument of nnUNetv2_train, which it passes this way
-        version = content.get(KEY, {}).get("format_version", FORMAT_VERSION)
-        if version > FORMAT_VERSION:
+        version = content.get(KEY, {}).get("format_version", PLANS_VERSION)
+        if version > PLANS_VERSION:
             raise InputError(f"{where} has format {version}, from a newer release. Upgrade nnunet-pelvic.")
         try:
             return cls.model_validate(content)
@@ -106,14 +106,15 @@ class Plans(PlansPart):
         return self.origin
 
     def configuration(self, name: str = CONFIGURATION) -> Configuration:
-        if name not in self.configurations:
-            raise InputError(f"{self.plans_name} has no configuration {name}. Give {' or '.join(self.configurations)}.")
-        entry = self.configurations[name]
-        if "inherits_from" in entry or "architecture" not in entry:  # the latter before nnU-Net 2.4
-            from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-
-            entry = dict(PlansManager(self.to_dict()).get_configuration(name).configuration)
-            entry.pop("inherits_from", None)
+        entry: dict[str, JsonValue] = {}
+        lineage: list[JsonValue] = [name]
+        while lineage[-1] is not None:
+            current = str(lineage[-1])
+            if current not in self.configurations or current in lineage[:-1]:
+                known = " or ".join(self.configurations)
+                raise InputError(f"{self.plans_name} gives no whole configuration {current}. It has {known}.")
+            entry = self.configurations[current] | entry
+            lineage.append(entry.pop("inherits_from", None))
         try:
             return Configuration.model_validate(entry)
         except ValidationError as error:

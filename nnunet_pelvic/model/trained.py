@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import field_serializer
+from pydantic import Field, field_serializer
 
 from nnunet_pelvic.model.plans import Configuration, Plans
 from nnunet_pelvic.model.profile import Profile
-from nnunet_pelvic.model.provenance import training_scans
+from nnunet_pelvic.model.provenance import Provenance
 from nnunet_pelvic.model.tiling import Ensemble
 from nnunet_pelvic.model.weights import joined_digest
 from nnunet_pelvic.schema import Table
@@ -56,7 +56,7 @@ class StageInfo(Table):
     skill: float = 0.0
     digest: str
     date: datetime.date
-    held_out: dict[str, float] = {}
+    held_out: dict[str, float] = Field(default_factory=dict)
     held_out_cases: int = 0
 
     @field_serializer("plans")
@@ -157,7 +157,7 @@ class Model:
     @cached_property
     def trained_on(self) -> frozenset[str]:
         """The digests of the scans that it, or a model that it came from, trained on. Empty if it does not say."""
-        return training_scans(self.dataset_json, self.coarse.info.plans)
+        return Provenance.of(self.dataset_json, self.coarse.info.plans).trained_on
 
     @cached_property
     def protocol(self) -> Protocol:
