@@ -1,11 +1,13 @@
 """One scan of one patient, whatever format it came in."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.volume import Mask, Volume
 
 Color = tuple[int, int, int]
+Sex = Literal["female", "male"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,8 @@ class Structure:
         kind: DICOM's RT ROI Interpreted Type.
         fma: Its number in the Foundational Model of Anatomy.
         note: What a planner should know about it, such as where it was cut. It is DICOM's ROI Description.
+        ours: Whether this program drew it. Only the approval of its set says that someone has reviewed it.
+        original_name: The name that it had before this program shortened or numbered it; empty if it is unchanged.
     """
 
     name: str
@@ -24,13 +28,21 @@ class Structure:
     kind: str = "ORGAN"
     fma: int | None = None
     note: str = ""
+    ours: bool = False
+    original_name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A CT (HU), its structures and its dose (Gy), each on its own canonical grid, in one frame of reference."""
+    """A CT (HU), its structures and its dose (Gy), each on its own canonical grid, in one frame of reference.
+
+    `sex`, `approval` and `position` are as for `CaseSource`.
+    """
 
     name: str
     ct: Volume | None = None
     structures: tuple[Structure, ...] = ()
     dose: Volume | None = None
+    sex: Sex | None = None
+    approval: str = ""
+    position: str | None = None

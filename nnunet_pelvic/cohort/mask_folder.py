@@ -37,7 +37,7 @@ class ImageCase(CaseSource):
     mask_files: tuple[Path, ...] = ()
     dose_file: Path | None = None
 
-    def ct(self) -> Volume:
+    def unchecked_ct(self) -> Volume:
         if self.ct_file is None:
             raise self._no_ct()
         return _finite(self.ct_file)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnunet_pelvic.case import Structure
+from nnunet_pelvic.case import Sex, Structure
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.hounsfield import require_hounsfield
 from nnunet_pelvic.geometry.volume import Volume
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class CaseSource(ABC):
         has_ct: Whether there is a CT; an RTSTRUCT or masks may come alone.
         has_structures: Whether there is a structure set of this scan, or any mask.
         position: DICOM's Patient Position, if known.
+        sex: The patient's, if known.
         series: The CT, if it is DICOM.
         frame_of_reference: The UID of the CT's frame, or that of an RTSTRUCT without a CT.
         series_uid: The UID of the CT's series, or of the series that an RTSTRUCT without a CT refers to.
@@ -37,14 +39,21 @@ class CaseSource(ABC):
     has_ct: bool
     has_structures: bool
     position: str | None = None
+    sex: Sex | None = None
     series: "CtSeries | None" = field(default=None, repr=False)
     frame_of_reference: str | None = field(default=None, repr=False)
     series_uid: str | None = field(default=None, repr=False)
     keep: object = field(default=None, repr=False)
 
-    @abstractmethod
     def ct(self) -> Volume:
-        """The CT in HU, in the canonical orientation."""
+        """The CT in HU, in the canonical orientation. An image that is not in HU is refused."""
+        ct = self.unchecked_ct()
+        require_hounsfield(ct, f"The CT of {self.path}")
+        return ct
+
+    def unchecked_ct(self) -> Volume:
+        """The image that stands as the CT, whatever its values."""
+        return self.ct()
 
     @abstractmethod
     def grid(self) -> Grid | None:
@@ -57,6 +66,14 @@ class CaseSource(ABC):
     @abstractmethod
     def dose(self) -> Volume | None:
         """The dose in Gy on its own grid, or None if there is none."""
+
+    def approval(self) -> str:
+        """APPROVED, UNAPPROVED or REJECTED, of the structure set that is read or that the masks came from; or empty."""
+        return ""
+
+    def unreadable(self) -> dict[str, str]:
+        """The ROIs or masks that `structures` had to leave out, with the cause. Nothing is known of these organs."""
+        return {}
 
     def structure_set_file(self) -> Path | None:
         """The RTSTRUCT that `structures` reads, or None if there is none."""

@@ -27,7 +27,7 @@ class LabelCase(CaseSource):
             name=name, path=file, patient_key=name.casefold(), has_ct=ct.is_file(), has_structures=True, ct_file=ct
         )
 
-    def ct(self) -> Volume:
+    def unchecked_ct(self) -> Volume:
         if not self.has_ct:
             raise self._no_ct()
         return read_volume(self.ct_file)

@@ -19,6 +19,8 @@ Box = tuple[slice, slice, slice]
 CANONICAL_AXES = ((0.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 0.0))
 POSITION_TOLERANCE_MM = 0.01
 DIRECTION_TOLERANCE = 1e-3
+SAME_SLICE = 0.1  # in slices: a plane this near a slice is that slice
+FINEST_EVEN_SLICES_MM = 0.5
 
 
 def triple(values: ArrayLike) -> Triple:
@@ -128,11 +130,24 @@ class Grid:
         return box_between(np.clip(start, 0, self.shape), np.clip(stop, 0, self.shape))
 
     def even(self) -> "Grid":
-        """This grid if its slices are evenly spaced; otherwise an even one from its first slice to its last."""
+        """This grid if its slices are evenly spaced; otherwise an even one from its first slice to its last.
+
+        That has the widest slices that include every true plane, or failing that, slices as close as the closest.
+        """
         if self.uneven is None:
             return self
-        gaps = max(1, round(self.uneven[-1] / self.spacing[0]))
-        return Grid.from_planes(np.linspace(0, self.uneven[-1], gaps + 1), self)
+        planes = self.planes
+        length = planes[-1]
+        closest = np.diff(planes).min()
+        finer = [closest / parts for parts in range(1, 7) if closest / parts >= FINEST_EVEN_SLICES_MM]
+        for gaps in [len(planes) - 1, *(round(length / gap) for gap in finer)]:
+            indices = planes * gaps / length
+            slices = np.round(indices)
+            if np.abs(indices - slices).max() <= SAME_SLICE and np.diff(slices).all():
+                break
+        else:
+            gaps = int(np.ceil(length / max(closest, FINEST_EVEN_SLICES_MM)))
+        return Grid.from_planes(np.linspace(0, length, gaps + 1), self)
 
     def with_shape(self, shape: ArrayLike) -> "Grid":
         """The same outer edges divided into other voxels, which is how nnU-Net resamples."""

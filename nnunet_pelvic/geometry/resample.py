@@ -8,12 +8,25 @@ from numpy.typing import NDArray
 from nnunet_pelvic.geometry.grid import Grid
 
 SAME_INDEX = 1e-4  # in voxels
+TIE = 1e-3  # in voxels: a position this near the border of two voxels lies on it
 PARALLEL = 1e-6  # as a direction cosine
+
+
+def nearest_voxels(positions: NDArray) -> NDArray[np.intp]:
+    """The voxel that holds each of a row of continuous indices, on an axis without ends.
+
+    At an even ratio of spacings, positions lie on the border of two voxels. These take the upper and the lower one in
+    turn: always the same would shift everything by half a voxel.
+    """
+    voxels = np.floor(positions + 0.5 + TIE).astype(np.intp)
+    ties = np.flatnonzero(positions - voxels < TIE - 0.5)
+    voxels[ties[1::2]] -= 1
+    return voxels
 
 
 def nearest(positions: NDArray, size: int) -> NDArray[np.intp]:
     """The voxel that holds each continuous index, or the last one on that side."""
-    return np.clip(np.floor(positions + 0.5 + SAME_INDEX), 0, size - 1).astype(np.intp)
+    return np.clip(nearest_voxels(positions), 0, size - 1)
 
 
 def resize_positions(old: int, new: int) -> NDArray[np.float64]:
@@ -55,17 +68,29 @@ def sample_axes(array: NDArray, positions: Sequence[NDArray], orders: Sequence[i
     return array
 
 
+def parallel(source: Grid, target: Grid) -> bool:
+    return bool(np.abs(np.array(source.axes) - target.axes).max() <= PARALLEL)
+
+
+def positions_along_axes(source: Grid, target: Grid) -> list[NDArray[np.float64]]:
+    """For each axis of two parallel grids, the continuous indices in `source` of `target`'s voxels."""
+    steps = [np.outer(np.arange(size), np.eye(3)[axis]) for axis, size in enumerate(target.shape)]
+    return [source.to_index(target.to_patient(step))[:, axis] for axis, step in enumerate(steps)]
+
+
 def resample(array: NDArray, source: Grid, target: Grid, *, order: int | list[int], outside: float) -> NDArray:
     """`array`'s values at `target`'s voxel centres, and `outside` beyond the edge of `source`'s voxels."""
     orders = order if isinstance(order, list) else [order] * 3
-    if np.abs(np.array(source.axes) - target.axes).max() > PARALLEL:
+    if not parallel(source, target):
         return _resample_oblique(array, source, target, max(orders), outside)
-    steps = [np.outer(np.arange(size), np.eye(3)[axis]) for axis, size in enumerate(target.shape)]
-    positions = [source.to_index(target.to_patient(step))[:, axis] for axis, step in enumerate(steps)]
+    positions = positions_along_axes(source, target)
     result = sample_axes(array, positions, orders)
     for axis, at in enumerate(positions):
-        if (beyond := _beyond(at, source.shape[axis])).any():
-            np.moveaxis(result := result.copy() if result is array else result, axis, 0)[beyond] = outside
+        beyond = _beyond(nearest_voxels(at), source.shape[axis])
+        if beyond.any():
+            if result is array:
+                result = array.copy()
+            np.moveaxis(result, axis, 0)[beyond] = outside
     return result
 
 

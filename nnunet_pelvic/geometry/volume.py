@@ -6,10 +6,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Box, Grid, Shape, bounding_box, box_between, shape3
-from nnunet_pelvic.geometry.resample import resample
+from nnunet_pelvic.geometry.grid import CANONICAL_AXES, SAME_SLICE, Box, Grid, Shape, bounding_box, box_between, shape3
+from nnunet_pelvic.geometry.resample import nearest_voxels, parallel, positions_along_axes, resample
 
 AIR_HU = -1000
+COMPARED_HU = (AIR_HU, 2000)  # exporters differ in how they pad, and in how they clip metal
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,25 @@ class Volume:
         if self.grid.matches(grid):
             return Volume(self.array, grid)
         return Volume(resample(self.array, self.grid, grid, order=order, outside=outside), grid)
+
+    def evened(self) -> "Volume":
+        """An image on ``grid.even()``, in its own type. True slices are kept, and those between are interpolated."""
+        if self.grid.uneven is None:
+            return self
+        grid = self.grid.even()
+        planes = self.grid.planes
+        array = np.empty(grid.shape, self.array.dtype)
+        for k, plane in enumerate(grid.planes):
+            closest = np.abs(planes - plane).argmin()
+            if abs(planes[closest] - plane) <= SAME_SLICE * grid.spacing[0]:
+                array[k] = self.array[closest]
+                continue
+            above = np.searchsorted(planes, plane)
+            share = np.float32((plane - planes[above - 1]) / (planes[above] - planes[above - 1]))
+            lower, upper = self.array[above - 1 : above + 1].astype(np.float32)
+            between = lower + share * (upper - lower)
+            array[k] = between if array.dtype.kind == "f" else np.round(between)
+        return Volume(array, grid)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +119,12 @@ class Mask:
             ]
         return result
 
+    def between(self, first: float, last: float) -> "Mask":
+        """Only the slices from `first` to `last`, both included. Either may be infinite."""
+        slices = np.arange(len(self.voxels)) + self.start[0]
+        kept = (slices >= first) & (slices <= last)
+        return self if kept.all() else Mask.from_array(self.voxels & kept[:, None, None], self.grid, self.start)
+
     def to_array(self) -> NDArray[np.bool_]:
         """A new array for the whole grid."""
         return self.within(box_between((0, 0, 0), self.grid.shape))
@@ -107,10 +133,23 @@ class Mask:
         """The voxels of `grid` whose centres fall in a voxel of this mask."""
         if self.empty or self.grid.matches(grid):
             return Mask(self.voxels, grid, (0, 0, 0) if self.empty else self.start)
+        nothing = Mask(np.zeros((0, 0, 0), dtype=bool), grid)
+        if parallel(self.grid, grid):
+            # Ties are settled on the whole grids, so that masks which abut or nest still do.
+            positions = positions_along_axes(self.grid, grid)
+            voxels, start = self.voxels, []
+            for axis, at in enumerate(positions):
+                indices = nearest_voxels(at) - self.start[axis]
+                used = np.flatnonzero((indices >= 0) & (indices < voxels.shape[axis]))
+                if not used.size:
+                    return nothing
+                voxels = voxels.take(indices[used], axis)
+                start.append(used[0])
+            return Mask.from_array(voxels, grid, start)
         # One more slice on each side, so that unevenly spaced end slices keep their true thickness.
         around = self.grid.box_around(self.grid.crop(self.box), margin=1)
         source = Volume(self.within(around), self.grid.crop(around))
         box = grid.box_around(source.grid)
         if any(part.start == part.stop for part in box):
-            return Mask(np.zeros((0, 0, 0), dtype=bool), grid)
+            return nothing
         return Mask.from_array(source.on(grid.crop(box), order=0).array, grid, [part.start for part in box])

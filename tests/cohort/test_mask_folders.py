@@ -121,7 +121,7 @@ def test_masks_keeps_every_true_plane_of_uneven_slices(cli, new_export, tmp_path
     export.save(tmp_path / "in", export.structure_set([("A", export.squares([4, 7]))]))
     assert cli("masks", tmp_path / "in", "-o", tmp_path / "out").status == 0
     assert np.array_equal(load(tmp_path / "out" / "ct.nii.gz")[export.z], export.hu)
-    assert load(tmp_path / "out" / "masks" / "A.nii.gz").any(axis=(1, 2)).nonzero()[0].tolist() == [3, 4, 5, 6, 7, 8]
+    assert load(tmp_path / "out" / "masks" / "A.nii.gz").any(axis=(1, 2)).nonzero()[0].tolist() == [4, 5, 6, 7, 8]
 
 
 def test_masks_goes_on_past_a_bad_patient_and_fails_at_the_end(cli, export, new_export, tmp_path):

@@ -1,0 +1,113 @@
+"""Whether masks, or a second copy of a CT, belong to a scan."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import Grid, box_between
+from nnunet_pelvic.geometry.volume import COMPARED_HU, Mask, Volume
+
+ROUNDING_MM = 0.06  # exporters often round positions to 0.1 mm
+LEAST_SHARE_INSIDE = 0.5  # of a mask that has voxels of its own kind
+SAME_SCAN_CORRELATION = 0.99
+RESAMPLED_SCAN_CORRELATION = 0.97
+COMPARED_POINTS = 200_000
+LEAST_SHARE_COMPARED = 0.5  # of the smaller scan
+
+
+def require_on_scan(shapes: Iterable[object], scan: Grid, source: object, *, vouched: bool = True) -> None:
+    """Refuse masks that were made for another scan, or saved without their position. Contours are passed over.
+
+    Args:
+        source: Names where the masks come from.
+        vouched: Whether something else says that they are this patient's: a shared folder, a case's name, or an equal
+            CT. If so they may have voxels of their own. If not, their grid is the only evidence, and must be the CT's.
+    """
+    for mask in shapes:
+        if not isinstance(mask, Mask):
+            continue
+        belongs = _lies_in(mask, scan) if vouched else _is_grid_of(mask.grid, scan)
+        if not belongs:
+            raise InputError(
+                f"{source} does not fit the CT, so it has lost its position or belongs to another scan: it has "
+                f"{_describe(mask.grid)}, and the CT has {_describe(scan)}. Check that it is this patient's, and save "
+                "it with the CT's origin, spacing and direction."
+            )
+
+
+def _describe(grid: Grid) -> str:
+    shape = " x ".join(map(str, grid.shape[::-1]))
+    spacing = " x ".join(f"{value:.5g}" for value in grid.spacing[::-1])
+    origin = ", ".join(f"{value:.2f}" for value in grid.origin)
+    return f"{shape} voxels of {spacing} mm from ({origin})"
+
+
+def _fills(grid: Grid, scan: Grid) -> bool:
+    """Whether it is the scan's grid, or the same space in other voxels."""
+    return any(grid.matches(whole, ROUNDING_MM) for whole in (scan, scan.even(), scan.with_shape(grid.shape)))
+
+
+def _is_grid_of(grid: Grid, scan: Grid) -> bool:
+    """Whole slices that merely lie within the scan are no evidence: any shorter scan from the same scanner could."""
+    if _fills(grid, scan):
+        return True
+    start = np.round(scan.to_index(grid.origin))
+    stop = start + grid.shape
+    if (start < 0).any() or (stop > scan.shape).any() or grid.shape[1:] == scan.shape[1:]:
+        return False
+    return grid.matches(scan.crop(box_between(start, stop)), ROUNDING_MM)
+
+
+def _lies_in(mask: Mask, scan: Grid) -> bool:
+    grid = mask.grid
+    if mask.empty or grid.matches(scan.even()):
+        return True
+    if sorted(grid.shape) == sorted(scan.shape):  # it was made voxel for voxel, so each must be in its place
+        probes = np.array([*((k, 0, 0) for k in range(grid.shape[0])), np.subtract(grid.shape, 1)])
+        return bool(np.abs(scan.to_index(grid.to_patient(probes)) - probes).max() < 0.5)
+    corners = np.array(list(np.ndindex(2, 2, 2))) * mask.voxels.shape + mask.start - 0.5
+    edges = scan.to_index(grid.to_patient(corners)) + 0.5
+    length_inside = np.ptp(np.clip(edges, 0, scan.shape), axis=0)
+    if np.allclose(edges, np.round(edges), atol=0.1):  # on the scan's own voxels: the CT may have been cropped since
+        return bool((length_inside > 0.5).all())
+    share_inside = length_inside / np.minimum(np.ptp(edges, axis=0), scan.shape)
+    return bool(share_inside.min() >= LEAST_SHARE_INSIDE)
+
+
+def same_scan(first: Volume, second: Volume) -> bool:
+    """Whether two CTs show the same in the same place, though one may be cropped or resampled.
+
+    Two patients can share a grid, so only the images can tell.
+    """
+    small, large = sorted((first, second), key=lambda ct: np.prod(ct.grid.shape) * np.prod(ct.grid.spacing))
+    step = max(round((small.array.size / COMPARED_POINTS) ** (1 / 3)), 1)
+    values = small.array[::step, ::step, ::step]
+    indices = np.indices(values.shape).reshape(3, -1).T * step
+    at = indices if _fills(small.grid, large.grid) and small.grid.shape == large.grid.shape else None
+    if at is None:
+        at = large.grid.to_index(small.grid.to_patient(indices))
+    inside = ((at > -0.5) & (at < np.subtract(large.grid.shape, 0.5))).all(axis=1)
+    if inside.mean() < LEAST_SHARE_COMPARED:
+        return False
+    at = at[inside]
+    on_voxels = np.abs(at - np.round(at)).max() < 0.1
+    if on_voxels:
+        others = large.array[tuple(np.round(at).astype(int).T)]
+    else:
+        from scipy.ndimage import map_coordinates
+
+        others = map_coordinates(large.array, at.T, np.float32, order=1, mode="nearest")
+    pair = np.clip(np.array([values.ravel()[inside], others], dtype=float), *COMPARED_HU)
+    if not np.ptp(pair, axis=1).all():
+        return np.array_equal(*pair)
+    return bool(np.corrcoef(pair)[0, 1] >= (SAME_SCAN_CORRELATION if on_voxels else RESAMPLED_SCAN_CORRELATION))
+
+
+def require_same_scan(theirs: Volume, ours: Volume, source: object) -> None:
+    """Refuse structures whose own CT, `theirs`, is not the scan `ours`. `source` names where they come from."""
+    if not same_scan(theirs, ours):
+        raise InputError(
+            f"{source} belongs to another scan: its CT does not show what this patient's CT shows in the same place. "
+            "Give the structures that were made on this CT."
+        )

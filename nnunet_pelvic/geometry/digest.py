@@ -1,0 +1,28 @@
+"""A digest by which a scan is recognised again, whatever it is called and whichever format it comes in."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from nnunet_pelvic.geometry.grid import shape3
+from nnunet_pelvic.geometry.volume import COMPARED_HU, Volume
+
+SAMPLED_PIXELS = 128  # along each side of a slice, at the least
+
+
+def scan_digest(ct: Volume) -> str:
+    """32 hexadecimal digits, made of the CT's values alone: only someone who holds the scan can tell whose it is.
+
+    Orientation, number type, position, padding value and the evening of slices do not change it. Models store these
+    digests, so the way in which they are made must never change.
+    """
+    ct = ct.reoriented() if ct.grid.reorientation() != ((0, 1, 2), ()) else ct
+    step = max(min(ct.grid.shape[1:]) // SAMPLED_PIXELS, 1)
+    pixels = ct.array[:, ::step, ::step]
+    sample = Volume(pixels, replace(ct.grid, shape=shape3(pixels.shape))).evened()
+    digest = hashlib.sha256(np.array(sample.grid.shape, "<i8").tobytes())
+    for plane in sample.array:
+        whole = np.round(np.clip(plane.astype(np.float32), *COMPARED_HU))
+        digest.update(whole.astype("<i2").tobytes())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,109 @@
+"""Whether an image is a CT in Hounsfield units, judged by where its air and its tissue lie."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.volume import Volume
+
+SAMPLED = (24, 96, 96)  # slices, rows and columns, at the least
+RING = (0.8, 0.95)  # of the way from the middle of a slice to its edge: around the patient, inside the field of view
+
+PADDING_BELOW_HU = -1300
+AIR_BELOW_HU = -700
+MATTER_ABOVE_HU = -550
+FAT_HU = -130  # the least of any soft tissue
+SOFT_TISSUE_HU = (-200, 150)
+BONE_HU = (450, 800)
+DENSE_BONE_HU = (850, 1150)  # where soft tissue lies if the intercept is missing
+NORMALISED_WITHIN = 30
+NEAR_ZERO = 10
+LEAST_TOP_HU = 600  # a CT that is clipped below this has lost its bone
+
+
+def require_hounsfield(ct: Volume, source: object = "The image") -> None:
+    """Refuse what is not a CT in HU. `source` names it."""
+    cause = why_not_hounsfield(ct)
+    if cause:
+        raise InputError(
+            f"{source} is not a CT in Hounsfield units (HU): {cause}. Export the CT itself, with its rescale slope "
+            "and intercept applied, so that air is -1000 and water 0."
+        )
+
+
+def why_not_hounsfield(ct: Volume) -> str | None:
+    """The evidence that an image is not a CT in HU, or None. Padding, blanking and tight crops are no evidence."""
+    if ct.array.dtype.kind == "f" and not np.isfinite([ct.array.min(), ct.array.max()]).all():
+        return "it has voxels that are not numbers"
+    steps = np.maximum(np.floor_divide(ct.grid.shape, SAMPLED), 1)
+    sample = ct.array[:: steps[0], :: steps[1], :: steps[2]].astype(np.float32)
+    padded = sample < PADDING_BELOW_HU
+    values = sample[~padded]
+    if _lies_too_low(values, sample[padded]):
+        return "its air lies far below -1000, as if the intercept or the slope had been applied twice"
+    around = sample[_ring(sample.shape[1:]) & ~padded]
+    in_air = around.size > 0 and np.quantile(around, 0.1) < AIR_BELOW_HU
+    if not in_air and _peaks_at_dense_bone(values):
+        return "its tissue lies near +1000 and no air near -1000 surrounds it, as if the intercept were missing"
+    if values.min() >= AIR_BELOW_HU:
+        cause = _why_not_a_crop(values)
+        if cause:
+            return cause
+    if values.max() < LEAST_TOP_HU and _is_clipped(values[values > MATTER_ABOVE_HU], values.max()):
+        return f"its values are cut off at {values.max():g}, as by a display window"
+    matter = np.count_nonzero(values > MATTER_ABOVE_HU)
+    if matter > 0.01 * values.size and _count(values, SOFT_TISSUE_HU) < 0.02 * matter:
+        return f"it has no soft tissue near 0, and its values run from {values.min():g} to {values.max():g}"
+    return None
+
+
+def _count(values: NDArray, band: tuple[float, float]) -> int:
+    return int(np.count_nonzero((values >= band[0]) & (values < band[1])))
+
+
+def _ring(shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    radius = np.hypot(np.linspace(-1, 1, shape[0])[:, None], np.linspace(-1, 1, shape[1]))
+    return (radius >= RING[0]) & (radius <= RING[1])
+
+
+def _lies_too_low(values: NDArray, padding: NDArray) -> bool:
+    """Whether what looks like padding is the air. Padding is one value, and beside it soft tissue is a peak."""
+    if padding.size <= 0.05 * values.size:
+        return False
+    soft = _count(values, SOFT_TISSUE_HU)
+    if soft <= 0.8 * _count(values, (MATTER_ABOVE_HU, SOFT_TISSUE_HU[0])):
+        return True
+    varying = np.count_nonzero(np.abs(padding - np.median(padding)) > 2)
+    return bool(varying > 0.5 * padding.size and varying > 0.2 * values.size)
+
+
+def _peaks_at_dense_bone(values: NDArray) -> bool:
+    """In a patient, the denser the bone, the less there is of it."""
+    dense = _count(values, DENSE_BONE_HU)
+    return dense > 0.01 * values.size and dense > 2 * _count(values, BONE_HU)
+
+
+def _is_clipped(values: NDArray, end: float) -> bool:
+    """Whether values run up to an end of their range, and pile up there."""
+    distances = np.abs(values - end)
+    piled = np.count_nonzero(distances == 0)
+    approaching = distances[(distances > 0) & (distances <= 20)]
+    return bool(len(np.unique(approaching)) >= 10 and piled > max(0.01 * values.size, approaching.size))
+
+
+def _why_not_a_crop(values: NDArray) -> str | None:
+    """An image without air can only be a box cut from inside a patient."""
+    low, middle, high = np.quantile(values, [0.001, 0.5, 0.999])
+    span = f"its values run from {values.min():g} to {values.max():g}"
+    if values.min() == values.max():
+        return None
+    if max(-low, high) <= NORMALISED_WITHIN:
+        return f"{span}, as those of a normalised image, a PET or a mask do"
+    has_background = np.mean(values == values.min()) > 0.05
+    if low >= -NEAR_ZERO:
+        only_muscle = not has_background and middle > NEAR_ZERO and high < SOFT_TISSUE_HU[1]
+        if not only_muscle:
+            return f"{span}, with neither air nor fat, as those of an MR, a PET or a windowed picture do"
+    if _is_clipped(values, values.min()) or (has_background and values.min() < FAT_HU):
+        return f"its values are cut off at {values.min():g}, as by a display window"
+    return None
