@@ -304,7 +304,9 @@ def new_file(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
     if path.parent not in _cleared:
         _cleared.add(path.parent)
         clear_dead(path.parent)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _sync(path.parent.parent)
     with held_folder(path.parent, "file") as workplace, _writing(path):
         yield workplace / path.name
         _publish_file(workplace / path.name, path)

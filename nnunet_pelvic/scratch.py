@@ -24,7 +24,7 @@ LOCK = ".lock"
 PRIVATE, SHARED = 0o700, 0o777  # a shared folder follows the umask, and on Windows inherits its parent's ACL
 
 _NAME = re.compile(r"(\.partial-|nnunet-pelvic-)(?P<purpose>[0-9a-f]{8})-(?P<host>[0-9a-f]{8})-[0-9a-f]{12}")
-_UNLOCKED_NAME = re.compile(r"\.partial-[a-z0-9_]{8}")  # as version 0.1 named them
+_UNLOCKED_NAME = re.compile(r"\.partial-(?=.*[a-z])[a-z0-9_]{8}")  # version 0.1's; `pull`'s have no lower case
 
 
 def _tag(text: str) -> str:

@@ -26,9 +26,10 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
         yield from items
         return
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import track as bar
 
-    yield from bar(items, description, total, console=Console(stderr=True), transient=True)
+    yield from bar(items, escape(description), total, console=Console(stderr=True, emoji=False), transient=True)
 
 
 def each(
@@ -47,14 +48,17 @@ def each(
             return item, InputError(str(error))  # without the traceback, whose frames hold the images
 
     def results() -> Iterator[tuple[T, R | InputError]]:
-        with ThreadPoolExecutor(count) as pool:
-            running: deque[Future[tuple[T, R | InputError]]] = deque()
+        pool = ThreadPoolExecutor(count)
+        running: deque[Future[tuple[T, R | InputError]]] = deque()
+        try:
             for item in items:
                 running.append(pool.submit(attempt, item))
                 if len(running) > count:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     return track(results(), description, len(items))
 

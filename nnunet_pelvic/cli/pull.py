@@ -27,4 +27,4 @@ def command(
     for result in results:
         print(f"{result.patient_id}: {result.problem or ', '.join(f'{n} {k}' for k, n in result.objects.items())}")
     if failed := sum(bool(result.problem) for result in results):
-        raise InputError(f"{failed} of {len(results)} patients were not fetched; the others are in {output}.")
+        raise InputError(f"{failed} of {len(results)} patients were not fetched whole; what came is in {output}.")

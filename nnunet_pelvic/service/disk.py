@@ -2,11 +2,10 @@
 
 import errno
 import hashlib
-import os
 import shutil
 from pathlib import Path
 
-from nnunet_pelvic.files import PARTIAL_PREFIX, new_file
+from nnunet_pelvic.files import new_file
 
 
 def digest(*values: object) -> str:
@@ -21,20 +20,5 @@ def require_room(folder: Path, size: int, min_free_gb: float) -> None:
 
 def write_durably(path: Path, content: bytes) -> None:
     """Once this returns, `path` is whole and on the disk."""
-    folders = [path.parent] if path.parent.exists() else [path.parent, path.parent.parent]
-    with new_file(path, overwrite=True) as partial, partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    for folder in folders if os.name == "posix" else ():  # Windows cannot open a folder
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
-
-
-def remove_partials(folder: Path) -> None:
-    """Delete what a killed process left half written, at any depth."""
-    for path in list(folder.rglob(f"{PARTIAL_PREFIX}*")):
-        shutil.rmtree(path, ignore_errors=True)
+    with new_file(path, overwrite=True) as partial:
+        partial.write_bytes(content)

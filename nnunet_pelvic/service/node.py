@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tempfile
 import textwrap
 import threading
 import time
@@ -17,11 +16,12 @@ from pydicom import Dataset, dcmread
 from pynetdicom import Association
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import PARTIAL_PREFIX
+from nnunet_pelvic.files import require_writable
+from nnunet_pelvic.scratch import PRIVATE, clear_dead, held_folder
 from nnunet_pelvic.service.completeness import Slice, doubt, missing, planes
 from nnunet_pelvic.service.config import NodeConfig
 from nnunet_pelvic.service.delivery import deliver
-from nnunet_pelvic.service.disk import remove_partials, write_durably
+from nnunet_pelvic.service.disk import write_durably
 from nnunet_pelvic.service.intake import Intake, Transfer
 from nnunet_pelvic.service.network import Unreachable, listening, tls_context
 from nnunet_pelvic.service.queue import Job, Queue
@@ -70,13 +70,15 @@ def running(config: NodeConfig, contourer: Contourer | None = None) -> Iterator[
     for folder in (config.state, config.state / "images", config.state / "results"):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if config.import_folder:
+        require_writable(config.import_folder)
         config.import_folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(config.state / "lock", timeout=0))
         except Timeout as error:
             raise InputError(f"Another node is using {config.state}. Stop it, or give another --state.") from error
-        remove_partials(config.state)
+        for folder in (config.state, *config.state.glob("*/*/")):
+            clear_dead(folder)
         queue = stack.enter_context(closing(Queue(config.state, create=True)))
         node = _Node(config, queue, contourer or model_contourer(config.models))
         if config.allow:
@@ -203,9 +205,9 @@ class _Node:
         if model == "skip":
             self._move(job, "skipped", "A rule says so.")
             return
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.config.state) as scratch:
-            flags = self.contourer(self.queue.images(job.id), model, Path(scratch)) or ()
-            results = list(Path(scratch).glob("*/rtstruct.dcm"))
+        with held_folder(self.config.state, "contouring", mode=PRIVATE) as scratch:
+            flags = self.contourer(self.queue.images(job.id), model, scratch) or ()
+            results = list(scratch.glob("*/rtstruct.dcm"))
             if len(results) != 1:
                 raise InputError(f"It gave {len(results)} structure sets, not one. Send each scan as its own series.")
             structure_set = dcmread(results[0])

@@ -2,31 +2,31 @@
 
 import logging
 import re
-import shutil
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from pydicom import Dataset, dcmread
 from pynetdicom import Association, build_context
 from pynetdicom.status import code_to_category
 
 from nnunet_pelvic.dicom.structure_set_header import item
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import PARTIAL_PREFIX
+from nnunet_pelvic.files import exclusive
+from nnunet_pelvic.scratch import PARTIAL_PREFIX, clear_dead
 from nnunet_pelvic.service import network
 from nnunet_pelvic.service.config import Endpoint, Peer
-from nnunet_pelvic.service.disk import digest, remove_partials, require_room, write_durably
+from nnunet_pelvic.service.disk import digest, require_room, write_durably
 from nnunet_pelvic.work import track
 
 log = logging.getLogger(__name__)
 
 FIND, MOVE = "1.2.840.10008.5.1.4.1.2.2.1", "1.2.840.10008.5.1.4.1.2.2.2"  # study root
-PREFIXES = {"CT": "CT", "RTSTRUCT": "RS", "RTPLAN": "RP", "RTDOSE": "RD"}
+PREFIXES = {"CT": "CT", "RTSTRUCT": "RS", "RTDOSE": "RD", "RTPLAN": "RP"}  # in the order of fetching
 MOVE_WAIT_S = 900  # some archives say nothing until a whole series has gone
 UIDS_A_MOVE = 100
 UNKNOWN_DESTINATION = 0xA801
@@ -47,7 +47,7 @@ class Pulled:
     Attributes:
         objects: How many the archive has, by modality.
         fetched: How many of them this run fetched.
-        problem: Why the patient's folder is absent or not up to date; empty if all is well.
+        problem: Why the patient's folder is absent or lacks something; empty if all is well.
     """
 
     patient_id: str
@@ -57,24 +57,22 @@ class Pulled:
     problem: str = ""
 
 
-def pull(patient_ids: Sequence[str], output: Path, config: PullConfig) -> list[Pulled]:
+def pull(patient_ids: Sequence[str], output: Path | str, config: PullConfig) -> list[Pulled]:
     """Fetch every CT, structure set, plan and dose of these patients, each into a folder of `output`.
 
-    Files appear in a patient's folder only once all of them have come. Running it again fetches only what is missing.
+    A CT appears in the patient's folder only once all its slices have come. What the archive cannot send costs only
+    itself, and is reported. Running it again fetches only what is missing.
     """
-    output.mkdir(parents=True, exist_ok=True)
-    inbox, results = _Inbox(config), []
-    try:
-        with (
-            FileLock(output / ".pull.lock", timeout=0),
-            network.listening(config, config.host or _address_facing(config.archive), inbox.store, senders=None),
-        ):
-            for number, patient_id in enumerate(track(patient_ids, "Fetching", len(patient_ids)), 1):
-                results.append(result := _pull_patient(patient_id, output / _folder_name(patient_id), inbox))
-                done = f"{result.objects.total()} objects, {result.fetched} of them new."
-                log.info("Patient %d of %d: %s", number, len(patient_ids), result.problem or done)
-    except Timeout as error:
-        raise InputError(f"Another pull is writing to {output}. Wait for it, or give another output.") from error
+    output = Path(output)
+    inbox = _Inbox(config)
+    host = config.host or _address_facing(config.archive)
+    results = []
+    with exclusive(output), network.listening(config, host, inbox.store, senders=None):
+        for number, patient_id in enumerate(track(patient_ids, "Fetching", len(patient_ids)), 1):
+            result = _pull_patient(patient_id, output / _folder_name(patient_id), inbox)
+            done = f"{result.objects.total()} objects, {result.fetched} of them new."
+            log.info("Patient %d of %d: %s", number, len(patient_ids), result.problem or done)
+            results.append(result)
     return results
 
 
@@ -108,8 +106,10 @@ class _Inbox:
         self.wanted: dict[tuple[str, str], Path] = {}  # by patient ID and SOP Instance UID
         self.trouble: OSError | None = None
         self.strangers = 0
+        self.has_heard = False  # from the archive, which proves that it knows the way here
 
     def store(self, association: Association, content: bytes) -> int:
+        self.has_heard = True
         header = dcmread(BytesIO(content), stop_before_pixels=True)
         path = self.wanted.get((_text(header, "PatientID"), _text(header, "SOPInstanceUID")))
         if path is None:
@@ -149,8 +149,21 @@ def _describe(status: int | None) -> str:
     return "no answer" if status is None else f"status 0x{status:04X}"
 
 
-def _series(association: Association, patient_id: str) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
-    """The keys of each wanted series, and its file names by SOP Instance UID."""
+@dataclass(frozen=True)
+class _Series:
+    """Attributes:
+    keys: The UIDs that find it.
+    files: File names by SOP Instance UID.
+    unlisted: How many more objects the archive counts than it lists.
+    """
+
+    modality: str
+    keys: dict[str, str]
+    files: dict[str, str]
+    unlisted: int
+
+
+def _series(association: Association, patient_id: str) -> Iterator[_Series]:
     for study in _find(association, "STUDY", PatientID=patient_id, StudyInstanceUID=""):
         if _text(study, "PatientID") != patient_id or not (study_uid := _text(study, "StudyInstanceUID")):
             continue  # some archives match loosely
@@ -167,9 +180,13 @@ def _series(association: Association, patient_id: str) -> Iterator[tuple[dict[st
                 continue
             keys = {"StudyInstanceUID": study_uid, "SeriesInstanceUID": _text(series, "SeriesInstanceUID")}
             uids = {_text(image, "SOPInstanceUID") for image in _find(association, "IMAGE", **keys, SOPInstanceUID="")}
-            if len(uids) < int(series.get("NumberOfSeriesRelatedInstances") or 1):
-                raise InputError(f"The archive lists only {len(uids)} objects of a series. Raise its limit on answers.")
-            yield keys, {uid: _file_name(modality, uid) for uid in sorted(uids)}
+            unlisted = max(int(series.get("NumberOfSeriesRelatedInstances") or 1) - len(uids), 0)
+            yield _Series(modality, keys, {uid: _file_name(modality, uid) for uid in sorted(uids)}, unlisted)
+
+
+def _connected(config: PullConfig) -> AbstractContextManager[Association]:
+    contexts = [build_context(service, network.PLAIN_SYNTAXES) for service in (FIND, MOVE)]
+    return network.connected(config, config.archive, contexts, wait_s=MOVE_WAIT_S)
 
 
 def _move(association: Association, config: PullConfig, query: Dataset) -> int | None:
@@ -182,34 +199,86 @@ def _move(association: Association, config: PullConfig, query: Dataset) -> int |
     return last.get("Status")
 
 
+@dataclass(frozen=True)
+class _Patient:
+    """Objects come into a hidden folder, which a later run goes on with, and move to `folder` when they are whole."""
+
+    folder: Path
+    series: list[_Series]
+
+    @property
+    def staging(self) -> Path:
+        return self.folder.with_name(PARTIAL_PREFIX + self.folder.name)
+
+    def absent(self, series: _Series) -> list[str]:
+        present = {path.name for folder in (self.folder, self.staging) for path in folder.glob("*.dcm")}
+        return [uid for uid, name in series.files.items() if name not in present]
+
+    def lacking(self) -> Counter[str]:
+        """How many objects have not come, by modality."""
+        return sum((Counter({s.modality: len(self.absent(s)) + s.unlisted}) for s in self.series), Counter())
+
+    def moves(self) -> Iterator[Dataset]:
+        """Requests for what is absent. RT objects are asked for singly if need be, since one may fail its series."""
+        for series in self.series:
+            if series.files and len(self.absent(series)) == len(series.files):
+                yield _query("SERIES", **series.keys)
+                if series.modality == "CT" or len(series.files) == 1:
+                    continue
+            uids = self.absent(series)
+            step = UIDS_A_MOVE if series.modality == "CT" else 1
+            for start in range(0, len(uids), step):
+                yield _query("IMAGE", **series.keys, SOPInstanceUID=uids[start : start + step])
+
+    def publish(self) -> None:
+        listed = {name for series in self.series for name in series.files.values()}
+        unfinished = [s for s in self.series if s.modality == "CT" and (s.unlisted or self.absent(s))]
+        waiting = {name for series in unfinished for name in series.files.values()}
+        staged = sorted(self.staging.glob("*.dcm"))
+        if staged and not self.folder.exists() and all(path.name in listed - waiting for path in staged):
+            self.staging.rename(self.folder)
+            return
+        for path in staged:
+            if path.name not in listed:  # gone from the archive since an earlier run
+                path.unlink()
+            elif path.name not in waiting:
+                self.folder.mkdir(exist_ok=True)
+                path.replace(self.folder / path.name)
+
+
+def _fetch(patient: _Patient, config: PullConfig, inbox: _Inbox) -> str:
+    """Ask for all that is absent, on a new association whenever one breaks. Returns the last failure, if any."""
+    moves = patient.moves()
+    query = next(moves, None)
+    failure = ""
+    while query is not None:
+        patient.staging.mkdir(parents=True, exist_ok=True)
+        with _connected(config) as association:
+            while query is not None:
+                status = _move(association, config, query)
+                if inbox.trouble:
+                    raise OSError(f"{patient.folder.parent} cannot be written: {inbox.trouble.strerror}.")
+                if status is None or code_to_category(status) != "Success":
+                    failure = f" ({_describe(status)})"
+                query = next(moves, None)
+                if status is None or not association.is_established:
+                    break
+    return failure
+
+
 def _pull_patient(patient_id: str, folder: Path, inbox: _Inbox) -> Pulled:
-    config, staging = inbox.config, folder.with_name(PARTIAL_PREFIX + folder.name)
-    remove_partials(staging)
-
-    def absent(files: dict[str, str]) -> list[str]:
-        return [uid for uid, name in files.items() if not (folder / name).exists() and not (staging / name).exists()]
-
-    contexts = [build_context(service, network.PLAIN_SYNTAXES) for service in (FIND, MOVE)]
+    config = inbox.config
+    inbox.strangers = 0
     try:
-        with network.connected(config, config.archive, contexts, wait_s=MOVE_WAIT_S) as association:
+        with _connected(config) as association:
             if association.rejected_contexts:
                 raise network.Unreachable(f"{config.archive} offers no study-root C-FIND and C-MOVE. Enable both.")
-            series = list(_series(association, patient_id))
-            files = {uid: name for _, names in series for uid, name in names.items()}
-            needed, failure = absent(files), ""
-            inbox.strangers = 0
-            inbox.wanted = {(patient_id, uid): staging / name for uid, name in files.items()}
-            for keys, names in series:
-                uids = absent(names)
-                batches = [uids[start : start + UIDS_A_MOVE] for start in range(0, len(uids), UIDS_A_MOVE)]
-                moves = [_query("IMAGE", **keys, SOPInstanceUID=batch) for batch in batches]
-                for query in [_query("SERIES", **keys)] if len(uids) == len(names) else moves:
-                    staging.mkdir(exist_ok=True)
-                    status = _move(association, config, query)
-                    if status is None or code_to_category(status) != "Success":
-                        failure = f" ({_describe(status)})"
-                    if inbox.trouble:
-                        raise OSError(f"{folder.parent} cannot be written: {inbox.trouble.strerror}.")
+            found = sorted(_series(association, patient_id), key=lambda series: list(PREFIXES).index(series.modality))
+        patient = _Patient(folder, found)
+        clear_dead(patient.staging)
+        needed = patient.lacking()
+        inbox.wanted = {(patient_id, uid): patient.staging / name for s in found for uid, name in s.files.items()}
+        failure = _fetch(patient, config, inbox)
     except network.Unreachable:
         raise
     except InputError as error:
@@ -219,31 +288,38 @@ def _pull_patient(patient_id: str, folder: Path, inbox: _Inbox) -> Pulled:
     finally:
         inbox.wanted = {}
 
-    objects = Counter(modality for name in files.values() for modality in PREFIXES if name[:2] == PREFIXES[modality])
-    if not files:
+    objects = sum((Counter({s.modality: len(s.files) + s.unlisted}) for s in found), Counter[str]())
+    lacking = patient.lacking()
+    if not found:
         problem = "The archive has no CT or RT object under this ID. Check it, and its leading zeros."
-    elif inbox.strangers and absent(files):
+    elif inbox.strangers and lacking:
         problem = "The archive sent objects with another patient ID or UID than it had listed. Correct the study there."
-    elif lost := len(absent(files)):
-        problem = (
-            f"{lost} of {len(files)} objects did not come{failure}. Check that the archive sends {config.ae_title} to "
-            f"this machine's port {config.port}, and run the command again."
+    else:
+        patient.publish()
+        problem = _explain(patient, objects, failure, inbox) if lacking else ""
+    with suppress(OSError):
+        patient.staging.rmdir()
+    return Pulled(patient_id, folder, objects, needed.total() - lacking.total(), problem)
+
+
+def _explain(patient: _Patient, objects: Counter[str], failure: str, inbox: _Inbox) -> str:
+    """What did not come, the likely cause, and what became of the rest."""
+    config = inbox.config
+    lacking = patient.lacking()
+    kinds = ", ".join(f"{count} {modality}" for modality, count in lacking.items())
+    words = [f"{lacking.total()} of {objects.total()} objects did not come{failure}: {kinds}."]
+    only_plans = set(lacking) == {"RTPLAN"}
+    if any(series.unlisted for series in patient.series):
+        words.append("The archive counts more than it lists; raise its limit on answers.")
+    elif only_plans:
+        words.append("The archive cannot export them; ARIA cannot export a plan that has no beams.")
+    elif inbox.has_heard:
+        words.append("The archive could not send them. Look in its log, and run the command again.")
+    else:
+        words.append(
+            f"Check that the archive sends {config.ae_title} to this machine's port {config.port} and can export them, "
+            "and run the command again."
         )
-    else:
-        problem = ""
-        _publish(staging, folder, set(files.values()))
-    return Pulled(patient_id, folder, objects, len(needed) - len(absent(files)), problem)
-
-
-def _publish(staging: Path, folder: Path, names: set[str]) -> None:
-    if not staging.exists():
-        return
-    for path in list(staging.iterdir()):
-        if path.name not in names:  # gone from the archive since an earlier run
-            path.unlink()
-        elif folder.exists():
-            path.replace(folder / path.name)
-    if folder.exists():
-        shutil.rmtree(staging)
-    else:
-        staging.rename(folder)
+    if patient.folder.exists():
+        words.append("All that is whole is in the patient's folder.")
+    return " ".join(words)

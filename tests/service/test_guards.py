@@ -87,8 +87,10 @@ def test_a_settings_file_is_read_from_its_own_folder_and_defaults_to_loopback(tm
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("allow", "alow", "alow: no such setting"),
-        ('["CT1"]', "[]", "--allow"),
+        ("allow", "alow", r"alow is no known key \(did you mean allow"),
+        ('["CT1"]', "[]", "allow="),
+        ('"m"', '["a", "b"]', r"file: model: it takes one path in quotes, not \['a', 'b'\]\. Correct"),
+        ('model = "m"', 'rules = [{match = {Modality = "CT"}, model = ["a"]}]', "file: model of rule 1: it takes one"),
         ("CT1", "A_TITLE_THAT_IS_TOO_LONG", "16"),
         (":104", "", "AET@HOST:PORT"),
         ('"m"', r'"C:\new"', "single quotes"),
