@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, FileDataset
 from pydicom.dataelem import RawDataElement
+from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag, Tag
 
 from nnunet_pelvic.errors import InputError
@@ -66,6 +67,13 @@ def raw(dataset: Dataset, keyword: str) -> bytes:
 def code(dataset: Dataset, keyword: str) -> str:
     """A UID, code string, date or time; several values stay joined by backslashes."""
     return sys.intern(raw(dataset, keyword).decode("latin-1").strip("\0 "))  # every slice repeats most of them
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    """Words, in the file's character set; empty if the element is absent."""
+    value = dataset.get(keyword) or ""
+    words = "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)  # a backslash splits values
+    return words.strip()
 
 
 def numbers(dataset: Dataset, keyword: str) -> NDArray[np.float64]:

@@ -56,6 +56,7 @@ class Header:
     label: str = ""
     made: str = ""
     position: str = ""
+    sex: str = field(default="", repr=False)
     approved: bool = False
     references: frozenset[str] = frozenset()
     maker: str = ""
@@ -113,6 +114,7 @@ def _identify(header: Header, dataset: Dataset) -> None:
     header.kind = header.kind or ("LOCALIZER" if "LOCALIZER" in code(dataset, "ImageType") else stated)
     header.sop_uid = header.sop_uid or code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
     header.patient_id = header.patient_id or code(dataset, "PatientID")
+    header.sex = header.sex or code(dataset, "PatientSex").upper()
     header.study = header.study or code(dataset, "StudyInstanceUID")
     header.frames = header.frames or _uids([dataset], "FrameOfReferenceUID")
     if header.kind != "RTSTRUCT":

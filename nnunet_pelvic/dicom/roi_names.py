@@ -64,6 +64,17 @@ def can_hold(character_set: str | Sequence[str] | None, text: str) -> bool:
     return all(c.isascii() or any(_encodes(c, codec) for codec in codecs) for c in set(text))
 
 
+def description(note: str, character_set: str | Sequence[str] | None, max_bytes: int) -> str:
+    """A note in the characters that a file can hold, cut to length. Its words matter more than its accents."""
+    lines = [printable(line) for line in note.strip().splitlines()]
+    plain = (c if can_hold(character_set, c) else _nearest_ascii(c) for c in "\r\n".join(lines))
+    return "".join(plain).encode()[:max_bytes].decode(errors="ignore")
+
+
+def _nearest_ascii(character: str) -> str:
+    return unicodedata.normalize("NFKD", character).encode("ascii", "ignore").decode() or "?"
+
+
 def _encodes(character: str, codec: str) -> bool:
     try:
         custom_encoders[codec](character) if codec in custom_encoders else character.encode(codec)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, dcmread
-from pydicom.multival import MultiValue
 
 from nnunet_pelvic.case import Color, Structure
-from nnunet_pelvic.dicom.elements import PREAMBLE, code, is_dicom, items, number, numbers, raw, reading, require_whole
+from nnunet_pelvic.dicom.authorship import authorship
+from nnunet_pelvic.dicom.elements import PREAMBLE, code, is_dicom, items, number, numbers, raw, reading, require_whole, text
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.contours import Contours
 
@@ -47,6 +47,7 @@ def read_structures(file: Path | str, *, frame_of_reference: str | None = None) 
         _limit_points(file, items(dataset, "ROIContourSequence", "ContourSequence"))
         notes = {number(item, "ReferencedROINumber"): item for item in items(dataset, "RTROIObservationsSequence")}
 
+        authors = dict(zip(rois, authorship(dataset), strict=True))
         structures = []
         for key, roi in _in_one_frame(file, rois, frame_of_reference).items():
             name, note = _name(roi), notes.get(key, Dataset())
@@ -54,7 +55,7 @@ def read_structures(file: Path | str, *, frame_of_reference: str | None = None) 
             polygons = _polygons(contours, name)
             if polygons or not contours:
                 kind = code(note, "RTROIInterpretedType") or "ORGAN"
-                structures.append(Structure(name, Contours(polygons), _color(drawn[key]), kind, _fma(note)))
+                structures.append(Structure(name, Contours(polygons), _color(drawn[key]), kind, _fma(note), **vars(authors[key])))
         return tuple(structures)
 
 
@@ -99,9 +100,7 @@ def _in_one_frame(file: Path, rois: dict[float | None, Dataset], frame: str | No
 
 
 def _name(roi: Dataset) -> str:
-    value = roi.get("ROIName") or ""
-    name = "\\".join(value) if isinstance(value, MultiValue) else str(value)  # DICOM splits values at a backslash
-    return name.strip() or f"ROI {code(roi, 'ROINumber')}"
+    return text(roi, "ROIName") or f"ROI {code(roi, 'ROINumber')}"
 
 
 def _polygons(contours: list[Dataset], name: str) -> tuple[NDArray[np.float64], ...]:

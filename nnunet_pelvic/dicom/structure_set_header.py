@@ -18,6 +18,7 @@ from pydicom.uid import (
 )
 
 from nnunet_pelvic import __version__
+from nnunet_pelvic.dicom.authorship import PRODUCT, authorship
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, reading
 from nnunet_pelvic.dicom.index import read_header
@@ -27,7 +28,6 @@ from nnunet_pelvic.errors import InputError
 
 log = logging.getLogger(__name__)
 
-PRODUCT = "nnunet-pelvic"
 STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management: retired, but what planning systems expect
 LATIN_1, UTF_8 = "ISO_IR 100", "ISO_IR 192"
 DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
@@ -119,6 +119,9 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
                     "Rename the structures, or write a set of their own."
                 )
             dataset.SpecificCharacterSet = LATIN_1
+        for roi, author in zip(items(dataset, "StructureSetROISequence"), authorship(dataset), strict=True):
+            if author.ours:  # what shows this of an unmarked ROI is lost in the copy
+                author.record(roi)
         if earlier := code(dataset, "SOPInstanceUID"):
             dataset.PredecessorStructureSetSequence = [
                 item(ReferencedSOPClassUID=RTStructureSetStorage, ReferencedSOPInstanceUID=earlier)

@@ -11,12 +11,12 @@ from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
 
 from nnunet_pelvic.case import Color, Structure
+from nnunet_pelvic.dicom.authorship import PRODUCT, SYNTHETIC, Authorship
 from nnunet_pelvic.dicom.contour_sequence import encode_contours
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, number, reading
-from nnunet_pelvic.dicom.roi_names import printable, roi_names
+from nnunet_pelvic.dicom.roi_names import description, printable, roi_names
 from nnunet_pelvic.dicom.structure_set_header import (
-    PRODUCT,
     copied_header,
     frame_of,
     item,
@@ -30,6 +30,7 @@ from nnunet_pelvic.files import new_file
 log = logging.getLogger(__name__)
 
 ROI_SEQUENCES = ("StructureSetROISequence", "ROIContourSequence", "RTROIObservationsSequence")
+MAX_ORIGINAL_NAME, MAX_NOTE_BYTES = 64, 760  # together within the 1,024 bytes of ROI Description
 GOLDEN_RATIO = 0.618034  # steps of hue that keep any number of colours apart
 
 
@@ -96,7 +97,9 @@ def _add_rois(dataset: Dataset, series: CtSeries, structures: Sequence[Structure
         )
         if name != structure.name:
             log.warning("%r is written as %r: names must be unique, with at most 16 characters.", structure.name, name)
-            roi.ROIDescription = printable(structure.name)[:256]
+        original_name = printable(structure.name)[:MAX_ORIGINAL_NAME] if name != structure.name else ""
+        note = description(structure.note, dataset.get("SpecificCharacterSet"), MAX_NOTE_BYTES)
+        Authorship(dataset.StructureSetLabel != SYNTHETIC, original_name, note).record(roi)
         rois.append(roi)
 
         drawn = item(ROIDisplayColor=[int(c) for c in structure.color or _color(index)], ReferencedROINumber=index)
