@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nnunet_pelvic.case import Structure
+from nnunet_pelvic.case import Sex, Structure
 from nnunet_pelvic.cohort.link import Linker, common_place, group_by
 from nnunet_pelvic.cohort.names import Found, patient_folder
 from nnunet_pelvic.cohort.source import CaseSource
@@ -14,11 +14,13 @@ from nnunet_pelvic.cohort.tree import Place, Tree
 from nnunet_pelvic.dicom.elements import damage
 from nnunet_pelvic.dicom.index import Header, read_header
 from nnunet_pelvic.dicom.scan import Choice, Scan
+from nnunet_pelvic.dicom.structure_set import approval_status
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.work import track
 
+SEXES: dict[str, Sex] = {"F": "female", "FEMALE": "female", "M": "male", "MALE": "male"}
 STRAY_SHARE = 0.1
 NO_ID = re.compile(r"\W*|0+|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|no.?id|id|patient.?(id)?|removed|x+", re.I)
 
@@ -27,7 +29,7 @@ NO_ID = re.compile(r"\W*|0+|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|no.?id|id|
 class DicomCase(CaseSource):
     scan: Scan = field(repr=False)
 
-    def ct(self) -> Volume:
+    def unchecked_ct(self) -> Volume:
         if self.series is None:
             raise self._no_ct()
         return self.series.volume()
@@ -40,6 +42,9 @@ class DicomCase(CaseSource):
 
     def dose(self) -> Volume | None:
         return self.scan.dose()
+
+    def approval(self) -> str:
+        return approval_status(self.scan.structure_set.file) if self.scan.structure_set else ""
 
     def structure_set_file(self) -> Path | None:
         return self.scan.structure_set.file if self.scan.structure_set else None
@@ -130,6 +135,7 @@ def _found(scan: Scan, linker: Linker, patients: dict[Place, set[str]]) -> Found
         has_ct=scan.series is not None,
         has_structures=bool(scan.structure_sets),
         position=scan.series.position if scan.series else None,
+        sex=next((SEXES[h.sex] for h in scan.files if h.sex in SEXES), None),
         series=scan.series,
         frame_of_reference=scan.frame_of_reference,
         series_uid=next(iter(header.series), None),

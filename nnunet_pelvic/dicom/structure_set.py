@@ -9,8 +9,19 @@ from numpy.typing import NDArray
 from pydicom import Dataset, dcmread
 
 from nnunet_pelvic.case import Color, Structure
-from nnunet_pelvic.dicom.authorship import authorship
-from nnunet_pelvic.dicom.elements import PREAMBLE, code, is_dicom, items, number, numbers, raw, reading, require_whole, text
+from nnunet_pelvic.dicom.authorship import PRODUCT, authorship
+from nnunet_pelvic.dicom.elements import (
+    PREAMBLE,
+    code,
+    is_dicom,
+    items,
+    number,
+    numbers,
+    raw,
+    reading,
+    require_whole,
+    text,
+)
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.contours import Contours
 
@@ -55,7 +66,9 @@ def read_structures(file: Path | str, *, frame_of_reference: str | None = None) 
             polygons = _polygons(contours, name)
             if polygons or not contours:
                 kind = code(note, "RTROIInterpretedType") or "ORGAN"
-                structures.append(Structure(name, Contours(polygons), _color(drawn[key]), kind, _fma(note), **vars(authors[key])))
+                structures.append(
+                    Structure(name, Contours(polygons), _color(drawn[key]), kind, _fma(note), **vars(authors[key]))
+                )
         return tuple(structures)
 
 
@@ -63,6 +76,14 @@ def approval_status(file: Path) -> str:
     """APPROVED, UNAPPROVED, REJECTED, or empty. It stands at the file's very end."""
     with reading(file):
         return code(_open(file), "ApprovalStatus")
+
+
+def is_our_structure_set(file: Path) -> bool:
+    """Whether this program wrote the file, and nobody has approved it since."""
+    dataset = _open(file)
+    named = (code(dataset, keyword) for keyword in ("Manufacturer", "StructureSetLabel"))
+    ours = PRODUCT in named or any(author.ours for author in authorship(dataset))
+    return ours and code(dataset, "ApprovalStatus") == "UNAPPROVED" and code(dataset, "SOPInstanceUID")[:5] == "2.25."
 
 
 def _open(file: Path) -> Dataset:

@@ -16,6 +16,7 @@ from nnunet_pelvic.dicom.contour_sequence import encode_contours
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, number, reading
 from nnunet_pelvic.dicom.roi_names import description, printable, roi_names
+from nnunet_pelvic.dicom.structure_set import is_our_structure_set
 from nnunet_pelvic.dicom.structure_set_header import (
     copied_header,
     frame_of,
@@ -25,7 +26,7 @@ from nnunet_pelvic.dicom.structure_set_header import (
 )
 from nnunet_pelvic.dicom.verify import verify_structure_set
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import new_file
+from nnunet_pelvic.files import output_file
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def write_structure_set(
         label: The structure set's label; it is cut to 16 characters.
         keyholes: Whether to join holes to their outer contour instead of nesting them.
         add_to: A structure set of the same CT. The file is then a copy of it, with `structures` after its own.
-        overwrite: Whether `path` may be replaced. The CT's files and `add_to` never are.
+        overwrite: Whether an unapproved structure set of this program's at `path` may be replaced. Nothing else is.
         verify: Whether `verify_structure_set` must pass before the file appears.
 
     Returns:
@@ -65,9 +66,7 @@ def write_structure_set(
     if not structures:
         raise InputError(f"There is no structure to write to {path}. Give at least one.")
     inputs = [header.file for header in series.headers] + ([Path(add_to)] if add_to else [])
-    if path.exists() and any(path.samefile(file) for file in inputs):
-        raise InputError(f"{path} is one of the input files, which are never changed. Choose another output.")
-    with new_file(path, overwrite=overwrite) as partial:
+    with output_file(path, is_our_structure_set, inputs=inputs, overwrite=overwrite) as partial:
         text = "".join(printable(structure.name) for structure in structures)
         dataset = copied_header(Path(add_to), series, label, text) if add_to else new_header(series, label, text)
         names = _add_rois(dataset, series, structures, keyholes)

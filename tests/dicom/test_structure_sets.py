@@ -164,7 +164,7 @@ def test_our_own_output_does_not_displace_the_clinics(export, tmp_path):
 def test_equal_structure_sets_are_the_users_to_choose(export, tmp_path):
     files = export.save(tmp_path, *(export.structure_set([(n, [])], StructureSetLabel=f"Dr {n}") for n in "AB"))
     assert find_cases(tmp_path).cases[0].ct().grid.shape == (5, 8, 12)
-    with pytest.raises(InputError, match="--structure-set"):
+    with pytest.raises(InputError, match="structure_set="):
         voxels(tmp_path)
     assert list(voxels(tmp_path, structure_set="dr b")) == ["B"]
     assert list(voxels(files[-2])) == ["A"]
