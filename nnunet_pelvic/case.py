@@ -1,6 +1,6 @@
 """One scan of one patient, whatever format it came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from nnunet_pelvic.geometry.contours import Contours
@@ -41,7 +41,7 @@ class Case:
 
     name: str
     ct: Volume | None = None
-    structures: tuple[Structure, ...] = ()
+    structures: tuple[Structure, ...] = field(default=(), repr=False)
     dose: Volume | None = None
     sex: Sex | None = None
     approval: str = ""

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_pelvic.cohort.dicom_cases import find_dicom_cases
-from nnunet_pelvic.cohort.image_cases import find_image_cases
+from nnunet_pelvic.cohort.image_cases import MASK_FOLDERS, find_image_cases, is_ct_file
+from nnunet_pelvic.cohort.mask_files import segments_of
 from nnunet_pelvic.cohort.names import Found, name_cases
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.cohort.tree import Tree, is_zip
 from nnunet_pelvic.dicom.scan import Choice
-from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.image_files import image_stem
 
-__all__ = ["CaseSource", "Cohort", "find_cases"]
+__all__ = ["CaseSource", "Cohort", "find_cases", "find_contours"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Cohort:
 
     cases: list[CaseSource]
     problems: list[str]
+
+    def __repr__(self) -> str:
+        return f"<Cohort of {name_some((case.name for case in self.cases), 3)}; {len(self.problems)} problems>"
 
 
 def find_cases(
@@ -65,6 +69,20 @@ def find_cases(
     return Cohort(name_cases(found), problems)
 
 
+def find_contours(path: Path, *, structure_set: str | None = None, plan: str | None = None) -> Cohort:
+    """As `find_cases`, but nnU-Net's label files are cases too, and one image file is taken for labels."""
+    from nnunet_pelvic.cohort.label_file import TABLE_NAME, LabelCase, find_table  # it brings pydantic with it
+
+    entries = sorted(path.iterdir()) if path.is_dir() else [path]
+    images = [file for file in entries if image_stem(file) and not file.name.startswith(".") and file.is_file()]
+    is_one_file = images == [path] and not is_ct_file(path) and not segments_of(path)
+    if is_one_file or (images and find_table(images[0])):
+        return Cohort([LabelCase.from_file(file) for file in images], [])
+    if (path / TABLE_NAME).is_file() and (path / "labelsTr").is_dir():
+        raise InputError(f"{path} is a whole dataset. Give its folder labelsTs or labelsTr.")
+    return find_cases(path, structure_set=structure_set, plan=plan)
+
+
 def _open(path: Path) -> tuple[Tree, Path | None]:
     """The files to look at, and the one that the user named, if it is neither a folder nor a zip."""
     tree = Tree()
@@ -75,12 +93,12 @@ def _open(path: Path) -> tuple[Tree, Path | None]:
         return tree, None
     folder = path if path.is_dir() else path.parent
     name = folder.name if folder.name not in ("", "..") else folder.resolve().name
-    with_masks = (image_stem(path) or "").lower() == "ct"
     tree.add_folder(folder, (name,), deep=path.is_dir())
     if path.is_dir():
         return tree, None
-    if with_masks and (folder / "masks").is_dir():
-        tree.add_folder(folder / "masks", (name, "masks"), deep=False)
+    for masks in sorted(folder.iterdir()) if is_ct_file(path) else ():
+        if masks.name.lower() in MASK_FOLDERS and masks.is_dir():
+            tree.add_folder(masks, (name, masks.name))
     if path.is_file() and path not in tree.folders.setdefault(folder, []):  # a hidden file counts if it is named
         tree.folders[folder].append(path)
     tree.places[folder] = (name,)

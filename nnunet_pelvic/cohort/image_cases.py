@@ -1,64 +1,149 @@
-"""Finding mask folders and bare CT images."""
+"""Finding mask folders and bare CT images. Whatever looks like input and is not used is named."""
 
 import re
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnunet_pelvic.cohort.mask_folder import MASKS, ImageCase
+from nnunet_pelvic.cohort.dose_image import is_dose_file
+from nnunet_pelvic.cohort.legend import MASKS
+from nnunet_pelvic.cohort.mask_files import segments_of
+from nnunet_pelvic.cohort.mask_folder import ImageCase
 from nnunet_pelvic.cohort.names import PART, Found
 from nnunet_pelvic.cohort.tree import Tree
 from nnunet_pelvic.errors import InputError, name_some
-from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_layout
+from nnunet_pelvic.geometry.hounsfield import why_not_hounsfield
+from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_header
 
 MASK_FOLDERS = (MASKS, "segmentations", "structures")
 CHANNEL = re.compile(r"_0000$")  # nnU-Net's mark of a case's first image
-CT_REACHES_HU = -20  # every CT has fat or air, and no mask or dose is negative
+MAX_LABEL = 255
+OTHER_FORMATS = re.compile(
+    r"\.(nii|nrrd|mha)\b|\.(hdr|img|mnc|mgh|mgz|gipl|np[yz]|h5|hdf5|mat|vt[ikp]|stl|obj|ply|raw|zraw|mrb"
+    r"|gz|bz2|xz|zst|tar|tgz|7z|rar)$",
+    re.IGNORECASE,
+)
+PICTURES = re.compile(r"\.(png|tiff?|bmp)$", re.IGNORECASE)  # among masks; elsewhere they are screenshots
 
 
 def _stem(file: Path) -> str:
     return image_stem(file) or ""
 
 
-def _named(files: list[Path], stem: str) -> list[Path]:
-    return [file for file in files if _stem(file).lower() == stem]
+def is_ct_file(file: Path) -> bool:
+    """Whether it is named as a mask folder's CT is."""
+    return _stem(file).lower() == "ct"
+
+
+@dataclass
+class _Home:
+    """A folder that may be a case.
+
+    Attributes:
+        loose: The images in the folder itself.
+        masks: Those in its folders of masks.
+        foreign: Files there in other formats.
+    """
+
+    loose: list[Path] = field(default_factory=list)
+    masks: list[Path] = field(default_factory=list)
+    foreign: list[Path] = field(default_factory=list)
 
 
 def find_image_cases(tree: Tree, only: Path | None) -> tuple[list[Found], list[str]]:
     """The cases among the tree's images, and what was left out. With `only`, just the case of that one file."""
-    if only and not _named([only], "ct"):
-        if not _is_ct(only):
-            raise InputError(f"{only} is not a CT in Hounsfield units. Give a CT, or the folder that holds the masks.")
+    if only and segments_of(only):
+        return _cases_in(only.parent, _Home(masks=[only]), tree, []), []
+    if only and not is_ct_file(only):
+        if not _is_scan(only):
+            raise InputError(
+                f"{only} is not a CT in Hounsfield units: its values are those of a mask, of labels or of a scaled "
+                "picture. Give a CT, or the folder that holds the masks."
+            )
         return [_bare(only, tree)], []
-    images = {folder: [file for file in files if image_stem(file)] for folder, files in tree.folders.items()}
-    loose = {folder: files for folder, files in images.items() if files}
-    masks: dict[Path, list[Path]] = {}
-    for folder in [f for f in loose if f.name.lower() in MASK_FOLDERS and len(tree.places[f]) > 1]:
-        if not _named(loose[folder], "ct"):
-            masks.setdefault(folder.parent, []).extend(loose.pop(folder))
-            tree.places.setdefault(folder.parent, tree.places[folder][:-1])
-    found, problems = [], []
-    for folder in [only.parent] if only else sorted({*loose, *masks}):
+    homes, problems = _homes(tree)
+    found = []
+    for folder in [only.parent] if only else sorted(homes):
         try:
-            found += _cases_in(folder, loose.get(folder, []), masks.get(folder, []), tree)
+            found += _cases_in(folder, homes[folder], tree, problems)
         except InputError as error:
             problems.append(str(error))
     return found, problems
 
 
-def _cases_in(folder: Path, files: list[Path], masks: list[Path], tree: Tree) -> list[Found]:
-    cts, doses = _named(files, "ct"), _named(files, "dose")
-    rest = [file for file in files if file not in cts + doses]
-    if len(cts) > 1 or len(doses) > 1:
-        twins = name_some(file.name for file in (cts if len(cts) > 1 else doses))
-        raise InputError(f"{folder} holds {twins}, and is left out. Keep one of them.")
+def _homes(tree: Tree) -> tuple[dict[Path, _Home], list[str]]:
+    homes: dict[Path, _Home] = {}
+    problems = []
+    with_ct = {folder for folder, files in tree.folders.items() if any(map(is_ct_file, files))}
+    for folder, files in tree.folders.items():
+        images = [file for file in files if image_stem(file)]
+        among_masks = folder.name.lower() in MASK_FOLDERS and len(tree.places[folder]) > 1 and folder not in with_ct
+        beneath_masks = any(up.name.lower() in MASK_FOLDERS and up.parent in with_ct for up in folder.parents)
+        foreign = _in_other_formats(files, pictures=among_masks or beneath_masks)
+        if foreign:
+            problems.append(
+                f"In {folder}, {name_some(file.name for file in foreign)} cannot be read, and is left out. Unpack "
+                "archives other than zips, and save images as NIfTI, NRRD or MHA."
+            )
+        if images and beneath_masks and folder not in with_ct:
+            problems.append(
+                f"In {folder}, {name_some(file.name for file in images)} is left out: masks lie in the folder of "
+                "masks itself, not in folders inside it."
+            )
+        elif images and among_masks:
+            home = homes.setdefault(folder.parent, _Home())
+            home.masks += images
+            home.foreign += foreign
+            tree.places.setdefault(folder.parent, tree.places[folder][:-1])
+        elif images:
+            homes.setdefault(folder, _Home()).loose += images
+    return homes, problems
+
+
+def _in_other_formats(files: list[Path], *, pictures: bool) -> list[Path]:
+    """Images and archives that are not read, other than the voxels of a header beside them."""
+    read = set()
+    for file in files:
+        if file.suffix.lower() in (".mhd", ".nhdr"):
+            with suppress(InputError):  # its case reports it
+                read.add(read_header(file).data_file)
+    others = [file for file in files if not image_stem(file) and file not in read]
+    suspects = [file for file in others if OTHER_FORMATS.search(file.name) or (pictures and PICTURES.search(file.name))]
+    return [file for file in suspects if not _is_dicom(file)]
+
+
+def _is_dicom(file: Path) -> bool:
+    """Some scanners call their slices ``.img``."""
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(132)[128:] == b"DICM"
+    return False
+
+
+def _cases_in(folder: Path, home: _Home, tree: Tree, problems: list[str]) -> list[Found]:
+    cts = [file for file in home.loose if is_ct_file(file)]
+    doses = [file for file in home.loose if is_dose_file(file)]
+    for twins in (cts, doses):
+        if len(twins) > 1:
+            raise InputError(f"{folder} holds {name_some(f.name for f in twins)}, and is left out. Keep one of them.")
+    rest = [file for file in home.loose if file not in cts + doses]
+    masks = home.masks
     if not (cts and masks):
-        more = _cts_among(rest)
-        rest = [file for file in rest if file not in more]
-        if more and not (cts and rest):  # otherwise the masks are those of the image that is named as their CT
-            cts += more
-            alone = len(tree.places[folder]) == 1 and not PART.fullmatch(_stem(cts[0]))
-            if len(cts) > 1 or (not (masks or rest) and (alone or CHANNEL.search(_stem(cts[0])))):
-                return [_bare(file, tree) for file in cts]
-    masks = masks or [file for file in rest if "dose" not in re.split(r"[\W_]", _stem(file).lower())]
+        candidates = [file for file in rest if "dose" not in re.split(r"[\W_]", _stem(file).lower())]
+        scans = _scans_among(candidates)
+        masks = masks or [file for file in candidates if file not in scans]
+        if not (cts and masks):  # otherwise the masks are those of the image that is named as their CT
+            cts += _likeliest_cts(scans) if masks else scans
+    bare = len(cts) > 1
+    if len(cts) == 1 and not masks and not is_ct_file(cts[0]):
+        alone = len(tree.places[folder]) == 1 and not PART.fullmatch(_stem(cts[0]))
+        bare = alone or bool(CHANNEL.search(_stem(cts[0])))
+    used = cts if bare else cts + doses + masks
+    unused = [file for file in home.loose + home.masks if file not in used]
+    if unused:
+        rule = "there are several CTs" if len(cts) > 1 else "the CT is named ct, the dose dose, and masks lie together"
+        problems.append(f"In {folder}, {name_some(f.name for f in unused)} is left out: {rule}.")
+    if bare:
+        return [_bare(file, tree) for file in cts]
     if not cts and not masks:
         raise InputError(f"{folder} holds a dose, but neither a CT nor masks, and is left out.")
     place = tree.places[folder]
@@ -71,6 +156,7 @@ def _cases_in(folder: Path, files: list[Path], masks: list[Path], tree: Tree) ->
         ct_file=next(iter(cts), None),
         mask_files=tuple(masks),
         dose_file=next(iter(doses), None),
+        foreign_masks=tuple(home.foreign),
         keep=tree,
     )
     return [Found(case, name, "-".join(place[1:]) or name)]
@@ -82,30 +168,52 @@ def _bare(file: Path, tree: Tree) -> Found:
     return Found(case, name, "-".join([*tree.places[file.parent][1:], name]))
 
 
-def _is_ct(file: Path) -> bool:
-    return not read_layout(file)[1] and bool((read_as_stored(file).array <= CT_REACHES_HU).any())
+def _may_be_scan(file: Path) -> bool:
+    """From the header: no CT's values fit into single bytes."""
+    header = read_header(file)
+    return (header.dtype.itemsize > 1 or header.intercept != 0) and not segments_of(file)
 
 
-def _cts_among(files: list[Path]) -> list[Path]:
-    """Tell CTs from masks by their content, reading few: a folder's images are usually all of one kind."""
-    if marked := [file for file in files if CHANNEL.search(_stem(file))]:
+def _is_scan(file: Path) -> bool:
+    """Whether it is an image rather than a mask or labels. Whether it is in HU is judged when it is read."""
+    if not _may_be_scan(file):
+        return False
+    values = read_as_stored(file).array
+    most = values.max()
+    if not values.min() >= 0:
+        return True
+    return bool(most > MAX_LABEL and ((values > 0) & (values < most)).any())
+
+
+def _likeliest_cts(scans: list[Path]) -> list[Path]:
+    """Of several images beside masks, those in HU: the others may be an MR, a PET or a dose."""
+    in_hounsfield = []
+    for file in scans if len(scans) > 1 else ():
+        with suppress(InputError):
+            if not why_not_hounsfield(read_as_stored(file).reoriented()):
+                in_hounsfield.append(file)
+    return in_hounsfield or scans
+
+
+def _scans_among(files: list[Path]) -> list[Path]:
+    """Tell images from masks by their content, reading few: a folder's files are usually all of one kind."""
+    marked = [file for file in files if CHANNEL.search(_stem(file))]
+    if marked:
         return marked
-    verdicts: dict[Path, bool] = {}
-    candidates, unreadable = [], []
+    candidates: list[Path] = []
+    masks: list[Path] = []
     for file in files:
-        try:
-            candidates += [] if read_layout(file)[1] else [file]
-        except InputError:
-            unreadable.append(file)
+        with suppress(InputError):
+            (candidates if _may_be_scan(file) else masks).append(file)
     candidates.sort(key=lambda file: file.stat().st_size)
+    verdicts: dict[Path, bool] = {}
     for file in dict.fromkeys([*candidates[:1], *candidates[-1:], *candidates]):
-        try:
-            verdicts[file] = _is_ct(file)
-        except InputError:
-            unreadable.append(file)
+        with suppress(InputError):
+            verdicts[file] = _is_scan(file)
         if len(verdicts) == 2 and len(set(verdicts.values())) == 1:
             verdicts = dict.fromkeys(candidates, any(verdicts.values()))
             break
     # A file that cannot be read is taken for what the others are, so that its case reports it.
-    cts = {file for file, is_ct in verdicts.items() if is_ct}
-    return files if cts and len(cts | set(unreadable)) == len(files) else sorted(cts)
+    if not masks and all(verdicts.values()):
+        return files
+    return sorted(file for file, is_scan in verdicts.items() if is_scan)

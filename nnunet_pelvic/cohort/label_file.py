@@ -1,15 +1,18 @@
 """A label image from ``nnUNetv2_predict``, read with the ``dataset.json`` that says what its values mean."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nnunet_pelvic.case import Structure
+from nnunet_pelvic.cohort.names import readable
+from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.grid import bounding_box
-from nnunet_pelvic.geometry.image_files import read_volume
+from nnunet_pelvic.geometry.grid import Grid, bounding_box
+from nnunet_pelvic.geometry.image_files import image_stem, read_grid, read_volume
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
@@ -19,6 +22,44 @@ TABLE_NAME = "dataset.json"
 MAX_TABLE_BYTES = 50_000_000
 # nnU-Net's own folders of labels, and how many folders further up it keeps their table.
 LEVELS_UP = {"labelsTr": 1, "labelsTs": 1, "gt_segmentations": 1, "validation": 2}
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class LabelCase(CaseSource):
+    """A label file. In a dataset, its CT is the one in the ``images`` folder next door."""
+
+    ct_file: Path
+
+    @classmethod
+    def from_file(cls, file: Path) -> "LabelCase":
+        stem = image_stem(file) or ""
+        folder = file.absolute().parent
+        ct = folder.parent / folder.name.replace("labels", "images") / f"{stem}_0000{file.name[len(stem) :]}"
+        name = readable(stem)
+        return cls(
+            name=name, path=file, patient_key=name.casefold(), has_ct=ct.is_file(), has_structures=True, ct_file=ct
+        )
+
+    def unchecked_ct(self) -> Volume:
+        if not self.has_ct:
+            raise self._no_ct()
+        return read_volume(self.ct_file)
+
+    def grid(self) -> Grid:
+        return read_grid(self.path)
+
+    def scan_grid(self) -> Grid:
+        return self.grid()
+
+    def structures(self) -> tuple[Structure, ...]:
+        return read_label_file(self.path)
+
+    def dose(self) -> None:
+        return None
+
+    def files(self) -> list[Path]:
+        files = (self.path, find_table(self.path), self.ct_file)
+        return [file for file in files if file and file.is_file()]
 
 
 def find_table(path: Path) -> Path | None:
@@ -84,7 +125,8 @@ def _plain_structures(labels: Volume, regions: dict[str, list[int]]) -> tuple[St
     box = bounding_box(labels.array)
     values, start = labels.array[box], [part.start for part in box]
     known = [0, *(value for region in regions.values() for value in region)]
-    if (strange := values[~np.isin(values, known)]).size:
+    strange = values[~np.isin(values, known)]
+    if strange.size:
         raise InputError(
             f"The value {strange[0]} is none of its labels. Use the {TABLE_NAME} of the model that made the file, "
             "and never interpolate labels."

@@ -1,182 +1,156 @@
 """Mask folders: ``ct.nii.gz``, ``masks/<ROI name>.nii.gz`` and optionally ``dose.nii.gz``."""
 
-import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from nnunet_pelvic.case import Case, Structure
-from nnunet_pelvic.cohort.dose_image import read_dose_image
-from nnunet_pelvic.cohort.names import distinct_names
+from nnunet_pelvic.cohort.dose_image import read_dose_image, write_dose_image
+from nnunet_pelvic.cohort.legend import LEGEND, MASKS, read_legend, write_legend
+from nnunet_pelvic.cohort.mask_files import read_mask, read_segments, segments_of
+from nnunet_pelvic.cohort.names import distinct_names, readable
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import new_folder, write_json
-from nnunet_pelvic.geometry.contours import ON_SLICE
+from nnunet_pelvic.files import Contents, has_keys, output_folder
+from nnunet_pelvic.geometry.belonging import require_on_scan
 from nnunet_pelvic.geometry.grid import Grid
-from nnunet_pelvic.geometry.image_files import image_stem, read_layout, read_volume, write_volume
-from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
-from nnunet_pelvic.work import each
+from nnunet_pelvic.geometry.image_files import image_stem, read_grid, read_header, read_volume, write_volume
+from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.work import every
 
 log = logging.getLogger(__name__)
 
-MASKS = "masks"
-LEGEND = "structures.json"
-FORMAT_VERSION = 1
-FINEST_SLICES_MM = 0.5
+CONTENTS: Contents = {
+    LEGEND: has_keys("format_version", "masks"),
+    "ct.nii.gz": lambda file: read_legend(file.parent).lists(file, file.parent),
+    "dose.nii.gz": lambda file: read_legend(file.parent).lists(file, file.parent),
+    f"{MASKS}/*.nii.gz": lambda file: read_legend(file.parents[1]).lists(file, file.parents[1]),
+}
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, repr=False)
 class ImageCase(CaseSource):
-    """A mask folder, masks without a CT, or a CT image alone."""
+    """A mask folder, masks without a CT, or a CT image alone.
+
+    Attributes:
+        foreign_masks: Files among the masks that are in a format that is not read.
+    """
 
     ct_file: Path | None = None
     mask_files: tuple[Path, ...] = ()
     dose_file: Path | None = None
+    foreign_masks: tuple[Path, ...] = ()
+    _faults: dict[str, str] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        with suppress(InputError):  # `structures` reports it
+            legend = read_legend(self.path)
+            self.sex = legend.sex
+            self.position = legend.position
 
     def unchecked_ct(self) -> Volume:
         if self.ct_file is None:
             raise self._no_ct()
-        return _finite(self.ct_file)
+        return read_volume(self.ct_file)
+
+    def _no_ct(self) -> InputError:
+        return InputError(
+            f"{self.path} has masks, but no CT in Hounsfield units. Save the CT that they were drawn on as ct.nii.gz."
+        )
 
     def grid(self) -> Grid:
-        return read_layout(self.ct_file or self.mask_files[0])[0]
+        for file in () if self.ct_file else self.mask_files:
+            with suppress(InputError):  # one faulty mask costs only itself
+                return read_grid(file)
+        return read_grid(self.ct_file or self.mask_files[0])
 
     def structures(self) -> tuple[Structure, ...]:
-        legend, grid = _read_legend(self.path / LEGEND), self.grid() if self.ct_file else None
-        structures = []
+        legend = read_legend(self.path)
+        scan = self.scan_grid()
+        structures: list[Structure] = []
+        faults = {}
         for file in self.mask_files:
-            mask, stem = _read_mask(file), image_stem(file) or ""
-            if grid and not mask.empty and _misplaced(mask, grid):
-                raise InputError(
-                    f"{file} does not lie where its CT does, so it has lost its position or belongs to another scan. "
-                    "Export it again with the CT's origin, spacing and direction."
-                )
-            structures.append(legend.get(stem, partial(Structure, stem))(mask))
+            stem = readable(image_stem(file) or "")
+            names = [legend.masks[stem]["name"] if stem in legend.masks else stem]
+            try:
+                names = [segment.get("Name", stem) for segment in segments_of(file)] or names
+                read = read_segments(file) if segments_of(file) else [legend.structure(stem, read_mask(file))]
+                if scan:
+                    require_on_scan([structure.shape for structure in read], scan, file)
+                structures += read
+            except InputError as error:
+                faults.update(dict.fromkeys(names, str(error)))
+        if faults and not structures:
+            raise InputError(next(iter(faults.values())))
+        if self._faults is None:
+            for cause in dict.fromkeys(faults.values()):
+                log.warning("A mask is left out. %s", cause)
+        self._faults = faults
         return tuple(structures)
+
+    def unreadable(self) -> dict[str, str]:
+        if self._faults is None:
+            self.structures()
+        read = {image_stem(file) for file in self.mask_files}
+        foreign = {file.name.partition(".")[0]: f"{file} is not NIfTI, NRRD or MHA." for file in self.foreign_masks}
+        return {name: cause for name, cause in foreign.items() if name not in read} | (self._faults or {})
+
+    def approval(self) -> str:
+        return read_legend(self.path).approval
 
     def dose(self) -> Volume | None:
         return read_dose_image(self.dose_file) if self.dose_file else None
 
-
-def _finite(file: Path) -> Volume:
-    volume = read_volume(file)
-    if volume.array.dtype.kind == "f" and not np.isfinite(volume.array).all():
-        raise InputError(f"{file} has voxels that are not numbers. Export it again.")
-    return volume
-
-
-def _read_mask(file: Path) -> Mask:
-    volume = _finite(file)
-    mask = Mask.from_array(volume.array, volume.grid)
-    values = volume.array[mask.box][mask.voxels]
-    if values.size and not 0 < values.min() == values.max():
-        raise InputError(
-            f"{file} is not a mask: besides 0 it has values from {values.min():g} to {values.max():g}, as a label map "
-            "or an image does. Save each structure as a file of 0 and 1, named after it."
-        )
-    return mask
+    def files(self) -> list[Path]:
+        images = [file for file in (self.ct_file, *self.mask_files) if file]
+        files = [*images, self.path / LEGEND]
+        for image in images:
+            if image.suffix.lower() in (".mhd", ".nhdr"):
+                with suppress(InputError):
+                    files.append(read_header(image).data_file)
+        return [file for file in files if file.is_file()]
 
 
-def _misplaced(mask: Mask, grid: Grid) -> bool:
-    """Whether a mask is outside its CT, or has the CT's number of voxels in another place."""
-    if sorted(mask.grid.shape) == sorted(grid.shape):
-        ends = np.array([(0, 0, 0), np.subtract(mask.grid.shape, 1)])
-        return bool(np.abs(grid.to_index(mask.grid.to_patient(ends)) - ends).max() >= 0.5)
-    return any(part.start == part.stop for part in grid.box_around(mask.grid.crop(mask.box)))
-
-
-def _read_legend(file: Path) -> dict[str, Callable[[Mask], Structure]]:
-    """For each mask's file name, what makes its structure."""
-    if not file.is_file():
-        return {}
-    try:
-        content = json.loads(file.read_bytes())
-        if not isinstance(content, dict) or "masks" not in content or "format_version" not in content:
-            return {}  # another program's file
-        if content["format_version"] != FORMAT_VERSION:
-            raise InputError(f"{file} comes from a newer release. Upgrade nnunet-pelvic.")
-        return {
-            stem: partial(
-                Structure,
-                str(entry["name"]),
-                color=tuple(entry["color"]) if entry.get("color") else None,
-                kind=entry.get("kind", "ORGAN"),
-                fma=entry.get("fma"),
-            )
-            for stem, entry in content["masks"].items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{file} is damaged ({error}). Remove it to name the masks after their files.") from error
-
-
-def even_grid(grid: Grid) -> Grid:
-    """The grid to store `grid`'s images on, as NIfTI cannot hold uneven slices.
-
-    It has the widest even slices that include every true plane, or failing that, slices as close as the closest.
-    """
-    if grid.uneven is None:
-        return grid
-    planes = grid.planes
-    closest = np.diff(planes).min()
-    counts = [len(planes) - 1] + [
-        round(planes[-1] * n / closest) for n in range(1, 7) if closest / n >= FINEST_SLICES_MM
-    ]
-    for count in counts:
-        steps = planes * count / planes[-1]
-        if np.abs(steps - np.round(steps)).max() <= ON_SLICE and np.diff(np.round(steps)).all():
-            break
-    else:
-        count = int(np.ceil(planes[-1] / max(closest, FINEST_SLICES_MM)))
-    return Grid.from_planes(np.linspace(0, planes[-1], count + 1), grid)
-
-
-def _evenly(volume: Volume, outside: float) -> Volume:
-    grid = even_grid(volume.grid)
-    return Volume(volume.array, grid) if grid.shape == volume.grid.shape else volume.on(grid, outside=outside)
+even_grid = Grid.even
 
 
 def write_mask_folder(case: Case, folder: Path | str, *, overwrite: bool = False) -> None:
     """Write a case, with every mask on the CT's grid, or on its own if the case has no CT.
 
-    ``structures.json`` keeps each ROI's exact name, colour and type, since not every name can be a file's.
+    ``structures.json`` keeps each ROI's exact name, since not every name can be a file's, and all else that is known.
+    `overwrite` replaces only files that this program wrote and nobody has changed.
     """
-    folder = Path(folder)
+    with output_folder(folder, CONTENTS, inputs=(), overwrite=overwrite) as partial_folder:
+        fill_mask_folder(case, partial_folder)
+
+
+def fill_mask_folder(case: Case, folder: Path) -> None:
+    """As `write_mask_folder`, into the scratch folder of an `output_folder` whose contents include `CONTENTS`."""
+    writers: dict[Path, Callable[[Path], None]] = {}
+    if case.ct:
+        writers[folder / "ct.nii.gz"] = partial(write_volume, case.ct.evened())
+        grid = case.ct.grid.even()
+        if grid.shape != case.ct.grid.shape:
+            log.warning("%s: slices are uneven, and are stored %.3g mm apart.", case.name, grid.spacing[0])
+    if case.dose:
+        writers[folder / "dose.nii.gz"] = partial(write_dose_image, case.dose.evened())
     stems = distinct_names([structure.name for structure in case.structures])
-    if case.ct and (grid := even_grid(case.ct.grid)).shape != case.ct.grid.shape:
-        log.warning("%s: slices are uneven, and are stored %.3g mm apart.", case.name, grid.spacing[0])
-
-    def write(job: tuple[Path, Callable[[], Volume]]) -> None:
-        write_volume(job[1](), job[0])
-
-    with new_folder(folder, overwrite=overwrite) as partial_folder:
-        (partial_folder / MASKS).mkdir()
-        jobs: list[tuple[Path, Callable[[], Volume]]] = [
-            (partial_folder / f"{name}.nii.gz", partial(_evenly, volume, outside))
-            for name, volume, outside in (("ct", case.ct, AIR_HU), ("dose", case.dose, 0))
-            if volume
-        ]
-        legend = {}
-        for stem, structure in zip(stems, case.structures, strict=True):
-            jobs.append((partial_folder / MASKS / f"{stem}.nii.gz", partial(_mask_image, structure, case.ct)))
-            legend[stem] = {key: getattr(structure, key) for key in ("name", "color", "kind", "fma")}
-        for _, outcome in each(write, jobs, f"Writing {case.name}"):
-            if isinstance(outcome, InputError):
-                raise outcome
-        write_json(partial_folder / LEGEND, {"format_version": FORMAT_VERSION, "masks": legend})
-    if overwrite and case.ct and not case.dose:
-        (folder / "dose.nii.gz").unlink(missing_ok=True)  # it would pass for this case's
+    for stem, structure in zip(stems, case.structures, strict=True):
+        writers[folder / MASKS / f"{stem}.nii.gz"] = partial(_write_mask, structure, case.ct)
+    (folder / MASKS).mkdir()
+    every(lambda file: writers[file](file), list(writers), f"Writing {case.name}")
+    write_legend(case, stems, list(writers), folder)
 
 
-def _mask_image(structure: Structure, ct: Volume | None) -> Volume:
+def _write_mask(structure: Structure, ct: Volume | None, file: Path) -> None:
     if ct:
         mask = structure.shape.on(ct.grid)
     elif isinstance(structure.shape, Mask):
         mask = structure.shape
     else:
         raise InputError(f"{structure.name!r} is a set of contours, and needs its CT to become a mask. Export the CT.")
-    grid = even_grid(mask.grid)
-    return Volume((mask if grid.shape == mask.grid.shape else mask.on(grid)).to_array(), grid)
+    grid = mask.grid.even()
+    write_volume(Volume(mask.on(grid).to_array(), grid), file)

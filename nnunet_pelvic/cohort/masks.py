@@ -6,10 +6,11 @@ from pathlib import Path
 
 from nnunet_pelvic.case import Case
 from nnunet_pelvic.cohort.find import find_cases
-from nnunet_pelvic.cohort.mask_folder import write_mask_folder
+from nnunet_pelvic.cohort.mask_folder import CONTENTS, ImageCase, fill_mask_folder
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError, name_some
-from nnunet_pelvic.files import require_free
+from nnunet_pelvic.files import output_folder, require_free, require_writable
+from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.work import track
 
 log = logging.getLogger(__name__)
@@ -35,14 +36,21 @@ def export_masks(
     for problem in cohort.problems:
         log.warning("%s", problem)
     cases = _worth_trying(cohort.cases)
+    mask_folders = [case.path for case in cohort.cases if isinstance(case, ImageCase)]
+
+    def write(source: CaseSource, folder: Path) -> Path:
+        inputs = [*source.files(), *mask_folders]
+        with output_folder(folder, CONTENTS, inputs=inputs, overwrite=overwrite) as partial:
+            fill_mask_folder(_read(source), partial)
+        return folder
+
     if len(cases) == 1:
-        write_mask_folder(_read(cases[0]), output, overwrite=overwrite)
-        return [output]
+        return [write(cases[0], output)]
+    require_writable(output)
     written, failed = [], []
     for source in track(cases, "Writing masks", len(cases)):
         try:
-            write_mask_folder(_read(source), output / source.name, overwrite=overwrite)
-            written.append(output / source.name)
+            written.append(write(source, output / source.name))
         except InputError as error:
             log.warning("%s is left out: %s", source.name, error)
             failed.append(source.name)
@@ -74,13 +82,20 @@ def _read(source: CaseSource) -> Case:
     ct = source.ct()
     if not source.has_structures:
         raise InputError(f"{source.path} has a CT, but no structure set (RTSTRUCT). Export the two together.")
-    masks = [replace(structure, shape=structure.shape.on(ct.grid)) for structure in structures]
-    # An absent mask means "not contoured", and an empty one would claim that the organ is not there.
-    if empty := [structure.name for structure in masks if structure.shape.empty]:
+    masks, empty = [], []
+    for structure in structures:
+        mask = structure.shape.on(ct.grid)
+        # No file means "not contoured". An empty one may claim that the organ is absent, which an empty ROI does not.
+        was_empty_file = isinstance(structure.shape, Mask) and structure.shape.empty
+        if mask.empty and not was_empty_file:
+            empty.append(structure.name)
+        else:
+            masks.append(replace(structure, shape=mask))
+    if empty:
         log.warning("%s: no mask for ROIs that hold no voxel: %s.", source.name, name_some(empty, 20))
     try:
         dose = source.dose()
     except InputError as error:
         log.warning("%s: no dose is written. %s", source.name, error)
         dose = None
-    return Case(source.name, ct, tuple(structure for structure in masks if not structure.shape.empty), dose)
+    return Case(source.name, ct, tuple(masks), dose, source.sex, source.approval(), source.position)

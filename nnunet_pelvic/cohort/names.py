@@ -1,5 +1,6 @@
 """Names for cases and mask files that are valid and distinct on every file system."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -33,11 +34,20 @@ class Found:
     longer: str
 
 
+def readable(name: str) -> str:
+    """A file's name as text. One that is not UTF-8 comes from an old Windows system."""
+    raw = name.encode(errors="surrogateescape" if os.name == "posix" else "replace")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
 def safe_name(name: str) -> str:
     """`name` itself if Windows, macOS and Linux all accept it and none hides it; otherwise the nearest that is."""
     from pathvalidate import sanitize_filename
 
-    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    name = readable(name).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     name = re.sub(r"^\.", "_", re.sub(r"(?i)^(con|prn|aux|nul|com\d|lpt\d)(?= *\.)", r"\1_", name.strip()))
     return sanitize_filename(name, "_") or "_"
 
@@ -67,6 +77,7 @@ def name_cases(found: list[Found]) -> list[CaseSource]:
     names = distinct_names([item.name if wanted[item.name.casefold()] == 1 else item.longer for item in found])
     for item, name in zip(found, names, strict=True):
         item.case.name = name
+        item.case.patient_key = readable(item.case.patient_key).casefold()
     return sorted((item.case for item in found), key=lambda case: case.name)
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nnunet_pelvic.dicom.ct import CtSeries
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, repr=False)
 class CaseSource(ABC):
     """One scan of one patient. Each method reads only its own part, anew, and raises `InputError` only for that part.
 
@@ -45,19 +45,26 @@ class CaseSource(ABC):
     series_uid: str | None = field(default=None, repr=False)
     keep: object = field(default=None, repr=False)
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} in {self.path}>"
+
     def ct(self) -> Volume:
         """The CT in HU, in the canonical orientation. An image that is not in HU is refused."""
         ct = self.unchecked_ct()
         require_hounsfield(ct, f"The CT of {self.path}")
         return ct
 
+    @abstractmethod
     def unchecked_ct(self) -> Volume:
         """The image that stands as the CT, whatever its values."""
-        return self.ct()
 
     @abstractmethod
     def grid(self) -> Grid | None:
         """The CT's grid, else that of the first mask; None for an RTSTRUCT alone. No pixels are read."""
+
+    def scan_grid(self) -> Grid | None:
+        """The grid of the whole scan, if that is known. Masks alone may be cropped."""
+        return self.grid() if self.has_ct else None
 
     @abstractmethod
     def structures(self) -> tuple[Structure, ...]:
@@ -78,6 +85,11 @@ class CaseSource(ABC):
     def structure_set_file(self) -> Path | None:
         """The RTSTRUCT that `structures` reads, or None if there is none."""
         return None
+
+    def files(self) -> list[Path]:
+        """The files that the CT and the structures are read from."""
+        files = [*(self.series.files if self.series else ()), self.structure_set_file()]
+        return [file for file in files if file]
 
     def _no_ct(self) -> InputError:
         return InputError(f"{self.path} has structures, but no CT. Export the CT that they were drawn on with them.")

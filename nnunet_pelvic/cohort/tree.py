@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import tempfile
 import weakref
 import zipfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.scratch import scratch_folder
 
 MAX_ZIP_BYTES = 200 * 2**30
 MAX_ZIP_FILES = 1_000_000
@@ -65,8 +66,9 @@ class Tree:
     def add_zip(self, file: Path, place: Place, *, nesting: int = 0) -> None:
         if nesting >= MAX_ZIP_NESTING:
             raise InputError(f"{file} is past the limit of {MAX_ZIP_NESTING} zips inside each other. Unpack it first.")
-        scratch = Path(tempfile.mkdtemp(prefix="nnunet-pelvic-"))
-        remove = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        held = ExitStack()
+        remove = weakref.finalize(self, held.close)
+        scratch = held.enter_context(scratch_folder())
         folder = scratch / file.name
         try:
             with zipfile.ZipFile(file) as archive:
@@ -85,18 +87,20 @@ class Tree:
     def _admit(self, file: Path, members: list[zipfile.ZipInfo], scratch: Path) -> None:
         """Judge a zip by its table of contents; zipfile never yields more bytes than that declares."""
         size = sum(member.file_size for member in members)
+        escaping = [member.filename for member in members if _escapes(member.filename)]
         if self._files + len(members) > MAX_ZIP_FILES or self._bytes + size > MAX_ZIP_BYTES:
             cause = f"is past the limit of {MAX_ZIP_FILES:,} zipped files or {MAX_ZIP_BYTES // 2**30} GiB unpacked"
         elif size > max(RATIO_FROM_BYTES, MAX_ZIP_RATIO * file.stat().st_size):
             cause = f"is past the limit of growing {MAX_ZIP_RATIO} times when unpacked, which no scan does"
         elif size > 0.9 * shutil.disk_usage(scratch).free:
-            cause = f"needs {size / 2**30:.1f} GiB, more than is free in {scratch.parent}"
+            cause = f"needs {size / 2**30:.1f} GiB, more than is free in {scratch.parents[1]}"
         elif any(len(PureWindowsPath(member.filename).parts) > MAX_ZIP_DEPTH for member in members):
             cause = f"is past the limit of {MAX_ZIP_DEPTH} folders inside each other"
-        elif escaping := [m.filename for m in members if _escapes(m.filename)]:
+        elif escaping:
             cause = f"has an entry that points outside its folder ({escaping[0]!r})"
         else:
-            self._files, self._bytes = self._files + len(members), self._bytes + size
+            self._files += len(members)
+            self._bytes += size
             return
         raise InputError(f"{file} {cause}. If you trust it, unpack it yourself and give the folder.")
 

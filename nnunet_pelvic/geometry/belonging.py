@@ -31,16 +31,9 @@ def require_on_scan(shapes: Iterable[object], scan: Grid, source: object, *, vou
         if not belongs:
             raise InputError(
                 f"{source} does not fit the CT, so it has lost its position or belongs to another scan: it has "
-                f"{_describe(mask.grid)}, and the CT has {_describe(scan)}. Check that it is this patient's, and save "
+                f"{mask.grid}, and the CT has {scan}. Check that it is this patient's, and save "
                 "it with the CT's origin, spacing and direction."
             )
-
-
-def _describe(grid: Grid) -> str:
-    shape = " x ".join(map(str, grid.shape[::-1]))
-    spacing = " x ".join(f"{value:.5g}" for value in grid.spacing[::-1])
-    origin = ", ".join(f"{value:.2f}" for value in grid.origin)
-    return f"{shape} voxels of {spacing} mm from ({origin})"
 
 
 def _fills(grid: Grid, scan: Grid) -> bool:

@@ -9,7 +9,7 @@ import cc3d
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_pelvic.geometry.grid import bounding_box, box_between
+from nnunet_pelvic.geometry.grid import Grid, bounding_box, box_between, shape3
 from nnunet_pelvic.geometry.volume import Mask, Volume
 
 Plane = NDArray[np.bool_]
@@ -36,39 +36,70 @@ def body_mask(ct: Volume) -> Mask:
     Args:
         ct: In HU, with transverse slices.
     """
-    tissue = np.empty(ct.grid.shape, dtype=bool)
-    solid = np.empty_like(tissue)
+    tissue, solid = _Stack(ct.grid.shape), _Stack(ct.grid.shape)
     radii = _in_pixels(SOLID_RADIUS_MM, ct)
     for k, image in enumerate(ct.array):
-        tissue[k] = image > SKIN_HU
-        solid[k] = _grow(~_grow(~tissue[k], radii), radii)
-    if not solid.any():
-        return Mask.from_array(tissue, ct.grid)
-    couch = _couch(tissue, solid, ct) if ct.grid.planes[-1] >= LONG_SCAN_MM else np.zeros_like(tissue[0])
-    tissue &= ~couch
-    solid &= ~couch
+        tissue[k] = plane = image > SKIN_HU
+        solid[k] = _grow(~_grow(~plane, radii), radii)
+    if not solid.bits.any():
+        return tissue.mask(ct.grid)
+    is_long = ct.grid.planes[-1] >= LONG_SCAN_MM
+    couch = _couch(tissue, solid, ct) if is_long else np.zeros(ct.grid.shape[1:], dtype=bool)
+    tissue.remove(couch)
+    solid.remove(couch)
 
     steps = _in_pixels(SAMPLING_MM, ct)
     seeds = _patient(solid, _grow(couch, radii), ct, steps)
     if not seeds.any():
-        return Mask.from_array(tissue, ct.grid)
+        return tissue.mask(ct.grid)
     _, *seeded = bounding_box(seeds)
     margins = _in_pixels(APPENDAGE_MAX_MM, ct)
     start = np.maximum(np.array([part.start for part in seeded]) * steps - margins, 0)
-    stop = np.array([part.stop for part in seeded]) * steps + margins
-    box = box_between((0, *start), (len(tissue), *stop))
+    stop = np.minimum(np.array([part.stop for part in seeded]) * steps + margins, ct.grid.shape[1:])
+    box = box_between((0, *start), (len(seeds), *stop))[1:]
 
-    body = tissue[box]  # each slice is replaced as it is done
-    cavities = solid[box]  # likewise
+    shape = (len(seeds), *(stop - start))
+    body, cavities = _Stack(shape), _Stack(shape)
     for k, seed in enumerate(seeds):
-        near = np.zeros(tissue.shape[1:], dtype=bool)
+        near = np.zeros(ct.grid.shape[1:], dtype=bool)
         near[:: steps[0], :: steps[1]] = seed
-        core = _grow(near[box[1:]], steps + 1) & cavities[k]
-        flesh = _with_thin_anatomy(core, body[k], ct.array[box][k], ct)
-        body[k] = _filled(flesh, _in_pixels(OPENING_RADIUS_MM, ct))
-        cavities[k] = body[k] & ~flesh
+        core = _grow(near[box], steps + 1) & solid[k][box]
+        flesh = _with_thin_anatomy(core, tissue[k][box], ct.array[k][box], ct)
+        body[k] = filled = _filled(flesh, _in_pixels(OPENING_RADIUS_MM, ct))
+        cavities[k] = filled & ~flesh
     _continue_cavities(body, cavities, ct.grid.planes)
-    return Mask.from_array(body, ct.grid, (0, *start))
+    return body.mask(ct.grid, (0, *start))
+
+
+class _Stack:
+    """Slices at one bit a voxel, so that a long scan costs little beyond its CT."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.columns = shape[2]
+        self.bits = np.zeros((*shape[:2], -(-self.columns // 8)), np.uint8)
+
+    def __getitem__(self, slices: int | slice) -> NDArray[np.bool_]:
+        return self._unpacked(self.bits[slices])
+
+    def __setitem__(self, k: int, plane: Plane) -> None:
+        self.bits[k] = np.packbits(plane, axis=-1)
+
+    def _unpacked(self, bits: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        return np.unpackbits(bits, axis=-1, count=self.columns).view(bool)
+
+    def remove(self, plane: Plane) -> None:
+        """Clear these pixels on every slice."""
+        self.bits &= ~np.packbits(plane, axis=-1)
+
+    def mask(self, grid: Grid, start: tuple[int, ...] = (0, 0, 0)) -> Mask:
+        slices, rows, _ = bounding_box(self.bits)
+        shadow = self._unpacked(np.bitwise_or.reduce(self.bits, axis=0))
+        columns = bounding_box(shadow[None])[2]
+        box = slices, rows, columns
+        voxels = np.empty([part.stop - part.start for part in box], dtype=bool)
+        for k, plane in enumerate(voxels, slices.start):
+            plane[:] = self[k][rows, columns]
+        return Mask(voxels, grid, shape3(np.add(start, [part.start for part in box])))
 
 
 def _in_pixels(length_mm: float, ct: Volume) -> NDArray[np.intp]:
@@ -100,10 +131,10 @@ def _is_soft(hu: NDArray) -> NDArray[np.bool_]:
     return (hu > SOFT_TISSUE_HU[0]) & (hu < SOFT_TISSUE_HU[1])
 
 
-def _couch(tissue: NDArray[np.bool_], solid: NDArray[np.bool_], ct: Volume) -> Plane:
+def _couch(tissue: _Stack, solid: _Stack, ct: Volume) -> Plane:
     """Sheets and rails that run the length of the scan, also where the patient touches them."""
-    every = slice(None, None, max(1, len(tissue) // 20))
-    tissue_share, solid_share = (part[every].sum(axis=0, dtype=np.uint8) / len(part[every]) for part in (tissue, solid))
+    every = slice(None, None, max(1, len(ct.array) // 20))
+    tissue_share, solid_share = (part.sum(axis=0, dtype=np.uint8) / len(part) for part in (tissue[every], solid[every]))
     always, reach = tissue_share >= 0.9, _in_pixels(OPENING_RADIUS_MM, ct)
     pieces = cc3d.connected_components(always & (solid_share <= 0.7), connectivity=8)
     sheets = (pieces > 0) & (np.bincount(pieces.ravel()) >= _in_pixels(APPENDAGE_MAX_MM, ct).max())[pieces]
@@ -121,21 +152,25 @@ def _couch(tissue: NDArray[np.bool_], solid: NDArray[np.bool_], ct: Volume) -> P
     return couch
 
 
-def _patient(solid: NDArray[np.bool_], near_couch: Plane, ct: Volume, steps: NDArray[np.intp]) -> NDArray[np.bool_]:
+def _patient(solid: _Stack, near_couch: Plane, ct: Volume, steps: NDArray[np.intp]) -> NDArray[np.bool_]:
     """At every `steps`-th row and column: the solid part with the most soft tissue, and every limb."""
-    sampled = np.s_[:, :: steps[0], :: steps[1]]
-    used = np.ascontiguousarray(solid[sampled])
-    labels = cc3d.connected_components(used, connectivity=6)
-    parts = labels[used]
-    if not parts.size:
+    sampled = np.s_[:: steps[0], :: steps[1]]
+    apart = ~near_couch[sampled]  # crumbs of the couch can look soft
+    used = np.empty((len(ct.array), *apart.shape), dtype=bool)
+    for k, plane in enumerate(used):
+        plane[:] = solid[k][sampled]
+    labels, count = cc3d.connected_components(used, connectivity=6, return_N=True)
+    if not count:
         return used
-    sizes = np.bincount(parts)
-    apart = ~np.broadcast_to(near_couch, solid.shape)[sampled][used]  # crumbs of the couch can look soft
-    soft = np.bincount(parts[_is_soft(ct.array[sampled][used]) & apart], minlength=len(sizes))
+    sizes, soft = np.zeros((2, count + 1), np.intp)
+    for image, plane, parts in zip(ct.array, used, labels, strict=True):
+        sizes += np.bincount(parts[plane], minlength=count + 1)
+        soft += np.bincount(parts[plane & apart & _is_soft(image[sampled])], minlength=count + 1)
     volumes_cc = sizes * steps.prod() * np.prod(ct.grid.spacing) / 1000
     keep = (soft >= LIMB_SOFT_SHARE * sizes) & (volumes_cc >= LIMB_MIN_CC)
     keep[np.argmax(soft if soft.any() else sizes)] = True
-    used[used] = keep[parts]
+    for plane, parts in zip(used, labels, strict=True):
+        plane &= keep[parts]
     return used
 
 
@@ -180,15 +215,20 @@ def _filled(plane: Plane, radii: NDArray[np.intp]) -> Plane:
     return filled
 
 
-def _continue_cavities(body: NDArray[np.bool_], cavities: NDArray[np.bool_], planes: NDArray[np.float64]) -> None:
+def _continue_cavities(body: _Stack, cavities: _Stack, planes: NDArray[np.float64]) -> None:
     """Fill short gaps along the patient that begin or end at a cavity, so that an open mouth spares the throat."""
-    left_at = np.full(body.shape[1:], -1)
-    for k in range(1, len(body)):
-        at = np.unravel_index(np.flatnonzero(body[k] ^ body[k - 1]), left_at.shape)
-        entering, last = body[k][at], left_at[at]
-        left_at[at] = k - 1
+    left_at = np.full(body[0].shape, -1)
+    left_cavity = np.zeros(left_at.shape, dtype=bool)
+    for k in range(1, len(planes)):
+        plane = body[k]
+        at = np.unravel_index(np.flatnonzero(plane ^ body[k - 1]), left_at.shape)
+        entering, last = plane[at], left_at[at]
         gaps = entering & (last >= 0) & (planes[k - 1] - planes[last] <= MOUTH_MAX_MM)
-        gaps &= cavities[k][at] | cavities[(last, *at)]
+        gaps &= cavities[k][at] | left_cavity[at]
+        left_at[at] = k - 1
+        left_cavity[at] = cavities[k - 1][at]
         for between in range(last[gaps].min(initial=k) + 1, k):
             chosen = gaps & (last < between)
-            body[between, at[0][chosen], at[1][chosen]] = True
+            filled = body[between]
+            filled[at[0][chosen], at[1][chosen]] = True
+            body[between] = filled

@@ -19,6 +19,7 @@ Box = tuple[slice, slice, slice]
 CANONICAL_AXES = ((0.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 0.0))
 POSITION_TOLERANCE_MM = 0.01
 DIRECTION_TOLERANCE = 1e-3
+MAX_SKEW = 0.02  # the cosine between two axes, about a degree off square; positions allow for it exactly
 SAME_SLICE = 0.1  # in slices: a plane this near a slice is that slice
 FINEST_EVEN_SLICES_MM = 0.5
 
@@ -70,10 +71,16 @@ class Grid:
         if min(self.shape) < 1 or not min(self.spacing) > 0 or not np.isfinite([self.spacing, self.origin]).all():
             raise ValueError(f"shape {self.shape} and spacing {self.spacing} must be positive, and positions finite")
         axes = np.array(self.axes)
-        if not np.allclose(axes @ axes.T, np.eye(3), atol=DIRECTION_TOLERANCE):
+        if not np.allclose(axes @ axes.T, np.eye(3), atol=MAX_SKEW):
             raise ValueError(f"axes {self.axes} are not perpendicular unit vectors")
         if self.uneven is not None and (len(self.uneven) != self.shape[0] or not (np.diff(self.uneven) > 0).all()):
             raise ValueError("uneven slice positions must increase, one for each slice")
+
+    def __str__(self) -> str:
+        shape = " x ".join(map(str, self.shape[::-1]))
+        spacing = " x ".join(f"{value:.5g}" for value in self.spacing[::-1])
+        origin = ", ".join(f"{value:.2f}" for value in self.origin)
+        return f"{shape} voxels of {spacing} mm from ({origin})" + (", on uneven slices" if self.uneven else "")
 
     @classmethod
     def from_planes(cls, planes: ArrayLike, like: "Grid") -> Self:

@@ -24,6 +24,9 @@ class Volume:
         if self.array.shape != self.grid.shape:
             raise ValueError(f"an array of shape {self.array.shape} is not on a grid of shape {self.grid.shape}")
 
+    def __repr__(self) -> str:
+        return f"<Volume of {self.array.dtype}, {self.grid}>"
+
     def crop(self, box: Box) -> "Volume":
         return Volume(self.array[box], self.grid.crop(box))
 
@@ -65,6 +68,9 @@ class Mask:
     voxels: NDArray[np.bool_]
     grid: Grid
     start: Shape = (0, 0, 0)
+
+    def __repr__(self) -> str:
+        return f"<Mask of {self.volume_cc:.4g} cc>"
 
     @classmethod
     def from_array(cls, array: NDArray, grid: Grid, start: ArrayLike = (0, 0, 0)) -> Self:
@@ -129,9 +135,17 @@ class Mask:
         """A new array for the whole grid."""
         return self.within(box_between((0, 0, 0), self.grid.shape))
 
+    def reoriented(self) -> "Mask":
+        """The same voxels on the canonical grid."""
+        grid = self.grid.reoriented()
+        if self.empty:
+            return Mask(self.voxels, grid)
+        box = Volume(self.voxels, self.grid.crop(self.box)).reoriented()
+        return Mask(box.array, grid, shape3(np.round(grid.to_index(box.grid.origin))))
+
     def on(self, grid: Grid) -> "Mask":
         """The voxels of `grid` whose centres fall in a voxel of this mask."""
-        if self.empty or self.grid.matches(grid):
+        if self.empty or self.grid.matches(grid, SAME_SLICE * min(grid.spacing)):
             return Mask(self.voxels, grid, (0, 0, 0) if self.empty else self.start)
         nothing = Mask(np.zeros((0, 0, 0), dtype=bool), grid)
         if parallel(self.grid, grid):

@@ -129,7 +129,7 @@ def test_one_slice_stands_for_its_series(export, new_export, tmp_path):
 
 def test_of_several_plans_the_approved_or_the_named_one_gives_the_dose(export, tmp_path):
     export.save(tmp_path, *export.plan_and_dose("Trial", 10), *export.plan_and_dose("Boost", 20))
-    with pytest.raises(InputError, match="--plan"):
+    with pytest.raises(InputError, match="plan="):
         find_cases(tmp_path).cases[0].dose()
     assert find_cases(tmp_path, plan="boost").cases[0].dose().array.max() == 20
     export.save(tmp_path, *export.plan_and_dose("Final", 30, ApprovalStatus="APPROVED"))
