@@ -1,6 +1,7 @@
 """Runs jobs as a Slurm array, or side by side on this machine's GPUs, through submitit."""
 
 import logging
+import math
 import os
 import re
 import shlex
@@ -9,22 +10,27 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from nnunet_pelvic.errors import InputError, name_some
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
 
-MAX_REQUEUES = 1000
+MAX_DAYS = 30  # that a job may run over all its restarts; a full-size fold takes five on one GPU
+MAX_REQUEUES = 200
+MAX_IDLE_RESTARTS = 3  # in a row, of a job that reaches its time limit with nothing to save
+PROGRESS_LINE = re.compile(r"\bFold \w+\b.*")
 LOCAL_LIMIT_MINUTES = 365 * 24 * 60
-LONGEST_POLL_SECONDS = 60
+LONGEST_POLL_SECONDS = 30
+LOG_TAIL_BYTES = 4096
 
 DEFAULTS = {"cpus-per-task": "4", "mem": "32G", "gpus-per-node": "1"}
 RIVALS = {  # options that sbatch refuses beside a default, or that ask for the same thing
@@ -49,6 +55,8 @@ class Slurm:
     options: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.minutes < 1:
+            raise InputError(f"A time limit of {self.minutes} minutes is none. Give --slurm-minutes of 1 or more.")
         for key, value in self.options.items():
             if not re.fullmatch(r"[a-z][a-z-]+", key) or not value.isprintable():
                 raise InputError(f"{f'{key}={value}'!r} is not an sbatch option. Write it like partition=gpu.")
@@ -61,6 +69,10 @@ class Slurm:
         """`options` are written ``key=value``, or ``key`` alone."""
         parts = (option.partition("=") for option in options)
         return cls(minutes, {key.strip().lstrip("-").replace("_", "-"): value.strip() for key, _, value in parts})
+
+    @property
+    def most_requeues(self) -> int:
+        return min(math.ceil(MAX_DAYS * 24 * 60 / self.minutes), MAX_REQUEUES)
 
     def requests(self, *, gpu: bool) -> dict[str, str | bool]:
         """The options for ``sbatch``, defaults included."""
@@ -83,13 +95,42 @@ def require_slurm(folder: Path) -> None:
         raise InputError(f"Slurm still has jobs for {folder.parent}. Wait for them, or run `scancel {earlier}`.")
 
 
-def run_on_slurm(jobs: Sequence[Callable[[], R]], folder: Path, slurm: Slurm, *, gpu: bool) -> list[R]:
-    """Submit one array and wait for it; Ctrl-C cancels it. `folder` must be on a file system that the nodes share."""
+_saved_its_work = threading.Event()  # in a job: the time-limit signal came within `requeue_postponed`
+
+
+@dataclass(frozen=True)
+class _Resumable(Generic[R]):
+    """A job that is queued again at its time limit, for as long as that gets it further."""
+
+    job: Callable[[], R]
+    idle_restarts: int = 0
+
+    def __call__(self) -> R:
+        return self.job()
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at the signal, and queues what it returns."""
+        from submitit.helpers import DelayedSubmission
+
+        idle_restarts = 0 if _saved_its_work.is_set() else self.idle_restarts + 1
+        if idle_restarts >= MAX_IDLE_RESTARTS:
+            raise InputError(f"It reached its time limit {idle_restarts} times, to no avail. Raise --slurm-minutes")
+        return DelayedSubmission(replace(self, idle_restarts=idle_restarts))
+
+
+def run_on_slurm(
+    jobs: Sequence[Callable[[], R]], folder: Path, slurm: Slurm, *, gpu: bool, resume: bool = False
+) -> list[R]:
+    """Submit one array and wait for it; Ctrl-C cancels it. `folder` must be on a file system that the nodes share.
+
+    Args:
+        resume: Whether the jobs save themselves at their time limit, through `requeue_postponed`, and can go on.
+    """
     import submitit
 
     require_slurm(folder)
     logs = _new_logs(folder)
-    executor = submitit.SlurmExecutor(logs, max_num_timeout=MAX_REQUEUES)
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=slurm.most_requeues)
     executor.update_parameters(
         job_name=_job_name(folder),
         time=slurm.minutes,
@@ -100,7 +141,7 @@ def run_on_slurm(jobs: Sequence[Callable[[], R]], folder: Path, slurm: Slurm, *,
         additional_parameters=slurm.requests(gpu=gpu),
     )
     try:
-        submitted = executor.submit_array(list(jobs))
+        submitted = executor.submit_array([_Resumable(job) if resume else job for job in jobs])
     except RuntimeError as error:
         shutil.rmtree(logs)
         asked = " ".join(f"{key}={value}" for key, value in slurm.requests(gpu=gpu).items() if value is not True)
@@ -109,7 +150,7 @@ def run_on_slurm(jobs: Sequence[Callable[[], R]], folder: Path, slurm: Slurm, *,
     array = submitted[0].job_id.partition("_")[0]
     log.info("Waiting for Slurm job %s. Its logs are in %s.", array, logs)
     try:
-        _wait_for(array)
+        _follow(logs, lambda: _has_ended(array))
     except KeyboardInterrupt:
         subprocess.run(["scancel", array], check=False)
         raise
@@ -131,8 +172,7 @@ def run_on_gpus(jobs: Mapping[str, Callable[[], R]], folder: Path) -> list[R]:
             executor = submitit.LocalExecutor(logs, python=python)
             executor.update_parameters(timeout_min=LOCAL_LIMIT_MINUTES)
             submitted.append(executor.submit(job))
-        for lane in submitted:
-            lane.wait()
+        _follow(logs, lambda: all(lane.done() for lane in submitted))
     finally:
         for lane in submitted:
             lane.cancel()
@@ -150,7 +190,8 @@ def requeue_postponed(notify: Callable[[], None]) -> Iterator[None]:
         return
     import submitit
 
-    number, caught = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"], False
+    number = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
+    caught = False
 
     def catch(*_: object) -> None:
         nonlocal caught
@@ -163,6 +204,7 @@ def requeue_postponed(notify: Callable[[], None]) -> Iterator[None]:
     finally:
         signal.signal(number, requeue)
     if caught:
+        _saved_its_work.set()
         signal.raise_signal(number)
 
 
@@ -192,16 +234,36 @@ def _queue() -> dict[str, str]:
     return dict(line.partition(" ")[::2] for line in listed.stdout.splitlines())
 
 
-def _wait_for(array: str) -> None:
+def _has_ended(array: str) -> bool:
     """submitit asks sacct, and so waits for ever for a killed job where Slurm keeps no accounts."""
+    try:
+        return array not in _queue()
+    except subprocess.CalledProcessError as error:
+        log.warning("Slurm does not answer (%s). Still waiting.", error.stderr.strip())
+        return False
+
+
+def _follow(logs: Path, have_ended: Callable[[], bool]) -> None:
+    """Wait for the jobs, and repeat each one's latest line of progress."""
     began = time.monotonic()
+    shown: dict[Path, str] = {}
     while True:
         time.sleep(min(0.5 + (time.monotonic() - began) / 20, LONGEST_POLL_SECONDS))
-        try:
-            if array not in _queue():
-                return
-        except subprocess.CalledProcessError as error:
-            log.warning("Slurm does not answer (%s). Still waiting.", error.stderr.strip())
+        ended = have_ended()
+        for file in sorted(logs.glob("*_log.err")):
+            line = _latest_progress(file)
+            if line and line != shown.get(file):
+                log.info("%s", line)
+                shown[file] = line
+        if ended:
+            return
+
+
+def _latest_progress(file: Path) -> str | None:
+    with file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - LOG_TAIL_BYTES, 0))
+        lines = PROGRESS_LINE.findall(stream.read().decode(errors="replace"))
+    return lines[-1].strip() if lines else None
 
 
 def _failure(job: Any) -> str | None:

@@ -1,29 +1,35 @@
-"""Plans and preprocesses a dataset for `train` and `distill`, once."""
+"""Plans and preprocesses a dataset for `train` and `distill`, once, however many of them run side by side."""
 
-import copy
 import json
 import logging
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import write_json
+from nnunet_pelvic.geometry.digest import scan_digest
+from nnunet_pelvic.geometry.image_files import read_volume
+from nnunet_pelvic.model.plans import CONFIGURATION, PLANS_FILE, Plans, read_json
+from nnunet_pelvic.model.provenance import DATASET_FILE, same_dataset
+from nnunet_pelvic.model.recipe import Size
 from nnunet_pelvic.model.trained import Model
-from nnunet_pelvic.plans.planner import CONFIGURATION, PelvicPlanner
-from nnunet_pelvic.plans.settings import Size
+from nnunet_pelvic.plans.planner import PelvicPlanner
 from nnunet_pelvic.plans.survey import refined_codes, survey_dataset
+from nnunet_pelvic.plugin.preprocessor import PelvicPreprocessor, Stamp, preprocessing_lock
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
-from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
-from nnunet_pelvic.work import MAX_WORKERS
+from nnunet_pelvic.structures.dataset_info import DatasetInfo
+from nnunet_pelvic.work import MAX_WORKERS, every
 
 log = logging.getLogger(__name__)
 
-PLANS_NAMES: dict[Size, str] = {"paper": "PelvicPlans", "small": "PelvicPlansSmall"}
+PLANS_NAMES: dict[Size, str] = {"full": "PelvicPlansFull", "paper": "PelvicPlans", "small": "PelvicPlansSmall"}
+FINGERPRINT = "dataset_fingerprint.json"
+SPLITS = "splits_final.json"
+LABELS = "gt_segmentations"
 
 
 class Dataset:
@@ -31,61 +37,121 @@ class Dataset:
 
     def __init__(self, raw: Path) -> None:
         os.environ.update({name: str(paths.root(name)) for name in paths.ROOTS})
-        self.raw, self.preprocessed = raw, paths.root("nnUNet_preprocessed") / raw.name
-        self.json = json.loads((raw / "dataset.json").read_bytes())
-        self.info = DatasetInfo.from_dataset_json(self.json, raw / "dataset.json")
-        copied = self.preprocessed / "dataset.json"
-        if copied.exists() and json.loads(copied.read_bytes()) != self.json:
-            raise InputError(
-                f"{self.preprocessed} was made from an earlier form of {raw}. Delete it, and run this again."
-            )
+        self.raw = raw
+        self.preprocessed = paths.root("nnUNet_preprocessed") / raw.name
+        self.json = read_json(raw / DATASET_FILE)
+        self.info = DatasetInfo.from_dataset_json(self.json, raw / DATASET_FILE)
 
     @property
     def folds(self) -> list[int]:
-        splits = json.loads((self.raw / "splits_final.json").read_bytes())
+        splits = json.loads((self.raw / SPLITS).read_bytes())
         return [fold for fold, split in enumerate(splits) if split["train"] and split["val"]]
 
-    def plan(self, size: Size) -> dict[str, Any]:
-        """Plans that are already there are kept, with any edits."""
-        file = self.preprocessed / f"{PLANS_NAMES[size]}.json"
-        if not file.exists():
-            log.info("Planning %s.", self.raw.name)
-            survey = survey_dataset(self.raw, self.info)
-            if not (self.preprocessed / "dataset_fingerprint.json").exists():
-                write_json(self.preprocessed / "dataset_fingerprint.json", survey.fingerprint())
-            planner = PelvicPlanner(self.raw.name, plans_name=PLANS_NAMES[size])
-            planner.size, planner.survey = size, survey
-            planner.plan_experiment()
-        return json.loads(file.read_bytes())
+    def plans_of_model(self, size: Size) -> Plans | None:
+        """Those of the model of this size that was begun on the dataset as it is now, if there is one."""
+        results = paths.root("nnUNet_results") / self.raw.name
+        for file in sorted(results.glob(f"*__{PLANS_NAMES[size]}__{CONFIGURATION}/{PLANS_FILE}")):
+            if same_dataset(read_json(file.with_name(DATASET_FILE)), self.json):
+                return Plans.read(file)
+        return None
 
-    def plans_like(self, model: Model, suffix: str) -> dict[str, Any]:
-        """Plans that feed a network from this dataset just as `model`'s networks were fed."""
+    def plan(self, size: Size) -> Plans:
+        """Plans that are already there are kept, with any edits. So are a model's, if only it still has them."""
+        file = self.preprocessed / f"{PLANS_NAMES[size]}.json"
+        with preprocessing_lock(self.preprocessed):
+            self._clear_if_stale()
+            if not file.exists():
+                self._write_plans(size)
+            plans = Plans.read(file)
+            if not self.info.scans and not plans.ours.own_scans:
+                plans = plans.changed(origin=plans.ours.changed(own_scans=self._digest_scans()))
+                write_json(file, plans.to_dict())
+        return plans
+
+    def _write_plans(self, size: Size) -> None:
+        log.info("Planning %s.", self.raw.name)
+        survey = survey_dataset(self.raw, self.info)
+        if not (self.preprocessed / FINGERPRINT).exists():
+            write_json(self.preprocessed / FINGERPRINT, survey.fingerprint())
+        planner = PelvicPlanner(self.raw.name, plans_name=PLANS_NAMES[size])
+        planner.size, planner.survey = size, survey
+        earlier = self.plans_of_model(size)
+        planner.save_plans(earlier.to_dict() if earlier else planner.make_plans())
+
+    def _digest_scans(self) -> tuple[str, ...]:
+        images = [self.raw / "imagesTr" / f"{case}_0000.nii.gz" for case in self.info.cases]
+        return tuple(sorted(every(lambda image: scan_digest(read_volume(image)), images, "Reading scans")))
+
+    def _clear_if_stale(self) -> None:
+        """Remove what was derived from an earlier form of the dataset. Plans from nnU-Net's own commands stay."""
+        copied = self.preprocessed / DATASET_FILE
+        if not copied.exists() or same_dataset(read_json(copied), self.json):
+            return
+        log.info("%s has changed, so it is planned and preprocessed again.", self.raw.name)
+        for file in self.preprocessed.glob("*.json"):
+            for data in self.preprocessed.glob(f"{file.stem}_[23]d*/"):
+                shutil.rmtree(data)
+        shutil.rmtree(self.preprocessed / LABELS, ignore_errors=True)
+        for name in (*(f"{plans}.json" for plans in PLANS_NAMES.values()), FINGERPRINT, SPLITS, DATASET_FILE):
+            (self.preprocessed / name).unlink(missing_ok=True)
+
+    def plans_like(self, model: Model, suffix: str) -> Plans:
+        """Plans that feed a network from this dataset just as `model`'s networks were fed, and remember its scans."""
         if not model.coarse.info.is_ours:
             raise InputError("This model comes from one of nnU-Net's own trainers. Give one that `train` made.")
-        plans = model.coarse.info.plans.to_dict()
-        configurations = {CONFIGURATION: model.coarse.info.configuration.to_dict()}
-        own = self.plan(plans[KEY]["size"])["configurations"]
+        theirs = model.coarse.info.plans
+        own = self.plan(theirs.ours.size)
+        configurations = {CONFIGURATION: model.coarse.info.configuration}
         if self.info.protocol.refine:
-            if plans["transpose_forward"] != [0, 1, 2]:
+            if theirs.transpose_forward != (0, 1, 2):
                 raise InputError("This model's plans transpose the axes, so it cannot get a fine stage. Train anew.")
-            fine = model.fine.info.configuration.to_dict() if model.fine else own[REFINE_CONFIGURATION]
-            configurations[REFINE_CONFIGURATION] = copy.deepcopy(fine) | {"refined_codes": refined_codes(self.info)}
-        name = plans["plans_name"] + suffix
-        for key, configuration in configurations.items():
-            configuration["data_identifier"] = f"{name}_{key}"
-        ours = plans[KEY] | {"digest": self.info.digest, "derived_from": plans[KEY]["digest"]}
-        return plans | {"dataset_name": self.raw.name, "plans_name": name, "configurations": configurations, KEY: ours}
+            fine = model.fine.info.configuration if model.fine else own.configuration(REFINE_CONFIGURATION)
+            configurations[REFINE_CONFIGURATION] = fine.changed(refined_codes=tuple(refined_codes(self.info)))
+        if not model.trained_on and theirs.ours.digest != self.info.digest:
+            log.warning(
+                "%s does not record its training scans, so `evaluate` cannot keep them out of a verdict. Run its "
+                "`train` command again first, which records them and trains nothing.",
+                model.identity.name,
+            )
+        origin = theirs.ours.changed(
+            digest=self.info.digest,
+            derived_from=theirs.ours.digest,
+            parent=model.identity.digest,
+            inherited_scans=tuple(sorted(model.trained_on)),
+            own_scans=own.ours.own_scans,
+        )
+        name = theirs.plans_name + suffix
+        renamed = {key: entry.changed(data_identifier=f"{name}_{key}") for key, entry in configurations.items()}
+        return theirs.with_configurations(renamed).changed(dataset_name=self.raw.name, plans_name=name, origin=origin)
 
-    def preprocess(self, plans: dict[str, Any]) -> None:
-        """Save the plans, and make the data of each configuration unless it was made from the same."""
-        write_json(self.preprocessed / f"{plans['plans_name']}.json", plans)
-        for name in plans["configurations"]:
-            configuration = PlansManager(plans).get_configuration(name)
-            stamp = self.preprocessed / configuration.data_identifier / "made-from" / "plans.json"
-            if not stamp.exists() or json.loads(stamp.read_bytes()) != plans:
-                log.info("Preprocessing %s for %s.", self.raw.name, name)
-                configuration.preprocessor_class(verbose=False).run(
-                    self.raw.name, name, plans["plans_name"], MAX_WORKERS
-                )
-                write_json(stamp, plans)
-        shutil.copytree(self.raw / "labelsTr", self.preprocessed / "gt_segmentations", dirs_exist_ok=True)
+    def preprocess(self, plans: Plans) -> None:
+        """Save the plans, and make the data of each configuration unless this release made it from the same."""
+        with preprocessing_lock(self.preprocessed):
+            write_json(self.preprocessed / f"{plans.plans_name}.json", plans.to_dict())
+            for name in plans.configurations:
+                _preprocess_unless_current(plans, name)
+            (self.preprocessed / LABELS).mkdir(exist_ok=True)
+            for labels in (self.raw / "labelsTr").iterdir():
+                copy = self.preprocessed / LABELS / labels.name
+                if not copy.exists() or copy.read_bytes() != labels.read_bytes():  # another fold may be reading it
+                    shutil.copyfile(labels, copy)
+
+
+def ensure_preprocessed(plans: Plans, name: str) -> None:
+    """For ``nnUNetv2_train``: make our preprocessor's data again if it is an older release's, or of other plans."""
+    if plans.configuration(name).preprocessor_name == PelvicPreprocessor.__name__:
+        _preprocess_unless_current(plans, name)
+
+
+def _preprocess_unless_current(plans: Plans, name: str) -> None:
+    base = paths.root("nnUNet_preprocessed") / plans.dataset_name
+    manager = PlansManager(plans.to_dict())
+    stamp = Stamp(base, manager, name)
+    if stamp.is_current():  # a training node may be unable to write here, or to lock
+        return
+    with preprocessing_lock(base):
+        if not stamp.is_current():
+            log.info("Preprocessing %s for %s.", plans.dataset_name, name)
+            preprocessor = manager.get_configuration(name).preprocessor_class(verbose=False)
+            preprocessor.run(plans.dataset_name, name, plans.plans_name, MAX_WORKERS)
+            stamp.write()

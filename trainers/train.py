@@ -1,30 +1,35 @@
 """Plans, preprocesses and trains, in one call."""
 
-import json
 import logging
 import math
 import os
-import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_gpus, run_on_slurm
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.inference.loading import load_model
+from nnunet_pelvic.errors import InputError, spoken
+from nnunet_pelvic.files import exclusive, write_json
+from nnunet_pelvic.model.folds import ALL, Effort, named, record_asked_folds
+from nnunet_pelvic.model.plans import PLANS_FILE, Plans, read_json
+from nnunet_pelvic.model.profile import FORMAT_VERSION as PROFILE_VERSION
+from nnunet_pelvic.model.profile import PROFILE_FILE
+from nnunet_pelvic.model.reading import read_model
+from nnunet_pelvic.model.recipe import Size
 from nnunet_pelvic.model.torch_backend import choose_device
-from nnunet_pelvic.plans.settings import Size
-from nnunet_pelvic.structures.dataset_info import KEY
-from nnunet_pelvic.trainers.adoption import model_folder
-from nnunet_pelvic.trainers.base import MaskedTrainer
-from nnunet_pelvic.trainers.fine_tuning import start_from
+from nnunet_pelvic.trainers.adoption import model_folder, recipe_for, stage_folder, unusable_keys
 from nnunet_pelvic.trainers.jobs import FoldJob, run_in_turn, trainer_for
 from nnunet_pelvic.trainers.preparation import Dataset
+from nnunet_pelvic.trainers.profiling import write_profile
+from nnunet_pelvic.trainers.replacement import Target, begin_replacement, finish_replacement, folds_to_replace
+from nnunet_pelvic.trainers.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ log = logging.getLogger(__name__)
 def train(
     dataset_id: int,
     *,
-    size: Size = "paper",
+    size: Size | None = None,
     folds: Sequence[int | str] = (),
     minutes: float | None = None,
     base: Path | str | None = None,
@@ -40,32 +45,37 @@ def train(
     slurm: Slurm | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Returns the model folder. Run again, it goes on where it stopped.
+    """Returns the model folder. Run again, it goes on where it stopped, and replaces folds that had a shorter run.
 
     Args:
+        size: By default "full"; "paper" where an earlier release, whose default that was, began such a model.
         folds: Fold numbers, or "all" for one model on every case; by default, every fold of the dataset.
-        minutes: How long the whole call may take; on Slurm, how long each fold trains. The learning rate follows it.
+        minutes: How long all these folds may take; on Slurm, how long each one trains. The learning rate follows it.
         base: A model to fine-tune. Its network, size and preprocessing are kept, and so are the outputs it shares.
         device: A torch device; by default the GPUs, which share out the folds.
-        overwrite: Whether to discard the model that is there.
+        overwrite: Whether to train these folds again. They stay until their replacements are finished.
     """
     began = time.monotonic()
     dataset = Dataset(paths.raw_dataset(dataset_id))
     chosen = _folds(folds, dataset)
-    plans = dataset.plans_like(load_model(base), "Tuned") if base else dataset.plan(size)
-    if plans[KEY]["size"] == "paper" and minutes is None and not slurm and choose_device(device).type == "cpu":
-        log.warning("There is no GPU, and a full-size network takes months on a CPU. Consider --size small.")
-    prepare = partial(start_from, Path(base).absolute()) if base else None
+    if base:
+        general = read_model(Path(base))
+        for note in general.notes:
+            log.warning("%s: %s", base, note)
+        plans = dataset.plans_like(general, "Tuned")
+    else:
+        plans = dataset.plan(size or _default_size(dataset))
+    run = Run(base=Path(base).absolute() if base else None)
     return run_plans(
-        dataset, plans, chosen, prepare, minutes=minutes, began=began, device=device, slurm=slurm, overwrite=overwrite
+        dataset, plans, chosen, run, minutes=minutes, began=began, device=device, slurm=slurm, overwrite=overwrite
     )
 
 
 def run_plans(
     dataset: Dataset,
-    plans: dict[str, Any],
-    folds: Sequence[int | str],
-    prepare: Callable[[MaskedTrainer], None] | None,
+    plans: Plans,
+    folds: Sequence[str],
+    run: Run,
     *,
     minutes: float | None,
     began: float,
@@ -76,54 +86,133 @@ def run_plans(
     """Train every stage of these folds that is not finished. `minutes` count from `began`, by `time.monotonic`."""
     if minutes is not None and not 0 < minutes < math.inf:
         raise InputError(f"--minutes is {minutes:g}. Give a time above zero, or leave it out.")
+    trainer = trainer_for(plans)
+    target = Target(model_folder(trainer.__name__, plans), plans, dataset.json)
+    if slurm:
+        require_slurm(target.folder / "jobs")
     gpus = [] if slurm else _gpus(device)
-    folder = model_folder(trainer_for(plans).__name__, plans)
+    if slurm or gpus:
+        device = device or "cuda"  # a job that was given a GPU must fail, not turn to the CPU, if it cannot use it
+
+    # Finished folds keep their share, so that the folds of one command are alike however often it is stopped.
+    turns = 1 if slurm else _turns(len(folds) * len(plans.configurations), gpus)
+    seconds = None if minutes is None else 60 * minutes / turns
+    asked = Effort(recipe_for(plans, dataset.info, trainer.network_name).steps, seconds)
+
+    with ExitStack() as locks:
+        for fold in _folds_to_lock(target, folds):
+            locks.enter_context(exclusive(target.folder / f"fold_{fold}"))
+        replaced = folds_to_replace(target, folds, asked, overwrite=overwrite)
+        jobs = []
+        for fold in folds:
+            model = begin_replacement(target, fold, asked) if fold in replaced else target.folder
+            fold_run = replace(run, model=model, seconds=seconds)
+            for name in plans.configurations:
+                jobs.append(FoldJob(plans, dataset.preprocessed, name, _for_nnunet(fold), device, fold_run))
+        jobs = [job for job in jobs if not job.finished]
+        kept = [fold for fold in folds if fold not in replaced and all(str(job.fold) != fold for job in jobs)]
+        if kept:
+            log.warning(spoken(f"Already trained, and kept: {named(kept)}. Pass --overwrite to train those again."))
+
+        record_asked_folds(target.folder, folds)
+        if jobs:
+            _warn_before_training(dataset, plans, is_slow=minutes is None and not slurm and not gpus)
+            dataset.preprocess(plans)
+            left = None if minutes is None else 60 * minutes - (time.monotonic() - began)
+            _run_jobs(jobs, target.folder / "jobs", gpus, slurm, left)
+        for fold in replaced:
+            finish_replacement(target, fold)
+        _bring_up_to_date(dataset, plans, target.folder)
+    return target.folder
+
+
+def _default_size(dataset: Dataset) -> Size:
+    earlier = dataset.plans_of_model("paper")
+    is_from_earlier_release = earlier is not None and earlier.ours.format_version == 1
+    if is_from_earlier_release and dataset.plans_of_model("full") is None:
+        log.info(spoken("Going on with the paper-size model that is there. Pass --size full for a new one."))
+        return "paper"
+    return "full"
+
+
+def _folds(given: Sequence[int | str], dataset: Dataset) -> list[str]:
+    numbered = [str(fold) for fold in dataset.folds]
+    if not given and len(numbered) < 2:
+        log.warning("One patient cannot be split into folds, so one model is trained on all of the data.")
+        return [ALL]
+    chosen = list(dict.fromkeys(map(str, given))) or numbered
+    for fold in chosen:
+        if fold not in (*numbered, ALL):
+            raise InputError(f"{dataset.raw} has no fold {fold}. Choose from {', '.join([*numbered, ALL])}.")
+    return chosen
+
+
+def _for_nnunet(fold: str) -> int | str:
+    return fold if fold == ALL else int(fold)
+
+
+def _folds_to_lock(target: Target, folds: Sequence[str]) -> list[str]:
+    """With other plans the data is made anew, so no other fold may be training on it."""
+    if not target.holds_other_model:
+        return sorted(folds)
+    begun = [found.name.removeprefix("fold_") for found in target.folder.glob("fold_*/")]
+    return sorted({*folds, *begun})
+
+
+def _warn_before_training(dataset: Dataset, plans: Plans, *, is_slow: bool) -> None:
+    if is_slow and plans.ours.size != "small":
+        log.warning(spoken("There is no GPU, and a full-size network takes months on a CPU. Consider --size small."))
+    network = trainer_for(plans).network_name
+    dropped = unusable_keys(plans, dataset.info, network)
+    if dropped:
+        log.warning("This model is a %s, so the protocol's %s do not apply to it.", network, ", ".join(dropped))
+
+
+def _turns(jobs: int, gpus: Sequence[str]) -> int:
+    """How many jobs run one after another."""
+    return math.ceil(jobs / max(len(gpus), 1))
+
+
+def _run_jobs(
+    jobs: Sequence[FoldJob], logs: Path, gpus: Sequence[str], slurm: Slurm | None, left: float | None
+) -> None:
+    """`left` is what remains of the call's time, in seconds."""
     if slurm:
-        require_slurm(folder / "jobs")
-    if overwrite:
-        shutil.rmtree(folder, ignore_errors=True)
-    elif (folder / "plans.json").exists() and json.loads((folder / "plans.json").read_bytes()) != plans:
-        raise InputError(f"{folder} holds a model of other data or plans. Move it away, or pass --overwrite.")
-    jobs = [
-        FoldJob(plans, dataset.preprocessed, name, fold, device, prepare=prepare)
-        for fold in folds
-        for name in plans["configurations"]
-    ]
-    if not (jobs := [job for job in jobs if not job.finished]):
-        log.warning("These folds are already trained, and stay as they are. Pass --overwrite to train them again.")
-        return folder
-    dataset.preprocess(plans)
-    lanes = 1 if slurm else max(1, min(len(gpus), len(jobs)))
-    for job in jobs:
-        job.seconds = minutes and 60 * minutes / (1 if slurm else math.ceil(len(jobs) / lanes))
-    left = minutes and 60 * minutes - (time.monotonic() - began)
-    if slurm:
-        run_on_slurm(jobs, folder / "jobs", slurm, gpu=device != "cpu")
-    elif lanes > 1:
-        run_on_gpus(
-            {gpus[lane]: partial(run_in_turn, jobs[lane::lanes], left) for lane in range(lanes)}, folder / "jobs"
-        )
+        run_on_slurm(jobs, logs, slurm, gpu=jobs[0].device != "cpu", resume=True)
+        return
+    if left is not None:
+        left = min(left, _turns(len(jobs), gpus) * (jobs[0].run.seconds or 0))
+    lanes = min(len(gpus), len(jobs))
+    if lanes > 1:
+        run_on_gpus({gpus[lane]: partial(run_in_turn, jobs[lane::lanes], left) for lane in range(lanes)}, logs)
     else:
         run_in_turn(jobs, left)
-    return folder
 
 
-def _folds(given: Sequence[int | str], dataset: Dataset) -> list[int | str]:
-    if not given and len(dataset.folds) < 2:
-        log.warning("One patient cannot be split into folds, so one model is trained on all of the data.")
-        return ["all"]
-    known: dict[str, int | str] = {str(fold): fold for fold in dataset.folds}
-    known["all"] = "all"
-    if unknown := [str(fold) for fold in given if str(fold) not in known]:
-        raise InputError(f"{dataset.raw} has no fold {unknown[0]}. Choose from {', '.join(known)}.")
-    return [known[fold] for fold in dict.fromkeys(map(str, given or dataset.folds))]
+def _bring_up_to_date(dataset: Dataset, plans: Plans, model: Path) -> None:
+    """Give a model from an earlier release the digests of its scans, and a profile in today's format."""
+    for name in plans.configurations:
+        folder = stage_folder(model, name)
+        stored = Plans.read(folder / PLANS_FILE)
+        if plans.ours.own_scans and not stored.ours.own_scans:
+            inherited = stored.ours.inherited_scans or plans.ours.inherited_scans
+            origin = stored.ours.changed(own_scans=plans.ours.own_scans, inherited_scans=inherited)
+            write_json(folder / PLANS_FILE, stored.changed(origin=origin).to_dict())
+    profile = model / PROFILE_FILE
+    if profile.exists() and read_json(profile)["format_version"] >= PROFILE_VERSION:
+        return
+    log.info("Bringing the profile of %s up to date.", model)
+    dataset.preprocess(plans)
+    data = str(dataset.preprocessed / plans.configuration().data_identifier)
+    write_profile(model, infer_dataset_class(data)(data), dataset.json, plans.transpose_backward)
 
 
 def _gpus(device: str | None) -> list[str]:
     """The GPUs to share out, as CUDA_VISIBLE_DEVICES names them."""
-    if choose_device(device).type != "cuda":
+    chosen = choose_device(device)
+    if chosen.type != "cuda":
         return []
-    if choose_device(device).index:
+    if chosen.index:
         raise InputError(f"nnU-Net trains on the first visible GPU, not on {device}. Set CUDA_VISIBLE_DEVICES instead.")
     alone = ":" in (device or "") or os.name == "nt"  # submitit needs POSIX signals
     count = 1 if alone else torch.cuda.device_count()

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from nnunet_pelvic.cli.options import DatasetId, Device, Minutes, Overwrite, SlurmMinutes, SlurmOptions, UseSlurm
+from nnunet_pelvic.cli.options import DatasetId, Device, Minutes, SlurmMinutes, SlurmOptions, UseSlurm
 
 
 class Size(StrEnum):
+    full = "full"
     paper = "paper"
     small = "small"
 
@@ -15,7 +16,10 @@ class Size(StrEnum):
 def command(
     dataset: DatasetId,
     more_folds: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
-    size: Annotated[Size, Option(help="The paper's network, or a narrow one that learns on a CPU.")] = Size.paper,
+    size: Annotated[
+        Size | None,
+        Option(help="Our best recipe, the paper's own, or a narrow network that learns on a CPU.  [default: full]"),
+    ] = None,
     folds: Annotated[
         list[str] | None, Option(metavar="0 1 ..|all", help="all is one model on every case.  [default: five folds]")
     ] = None,
@@ -25,7 +29,9 @@ def command(
     slurm: UseSlurm = False,
     slurm_minutes: SlurmMinutes = 1440,
     slurm_option: SlurmOptions = None,
-    overwrite: Overwrite = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Train these folds again. They stay until the new ones are finished.")
+    ] = False,
 ) -> None:
     """Plan, preprocess and train. The last line is the model folder."""
     if more_folds and not folds:
@@ -35,7 +41,7 @@ def command(
 
     model = train(
         dataset,
-        size="small" if size is Size.small else "paper",
+        size=size.value if size else None,
         folds=[*(folds or ()), *(more_folds or ())],
         minutes=minutes,
         base=base,

@@ -12,6 +12,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.checkpoints import as_arrays, end_date, last_dice, read_checkpoint, recorded_effort
 from nnunet_pelvic.model.folds import (
     CHECKPOINT,
+    REPLACEMENT_PREFIX,
     USUAL_FOLDS,
     asked_folds,
     check_chosen_folds,
@@ -49,6 +50,8 @@ def read_model_folder(folder: Path, folds: Sequence[str]) -> Model:
     if info.protocol.refine:
         fine, fine_notes = _read_stage(folder / REFINE_FOLDER, folds, expected, dataset_json)
         notes += [f"In the fine stage: {note}" for note in fine_notes if note not in notes]
+    for replacement in sorted(folder.glob(f"{REPLACEMENT_PREFIX}*/")):
+        notes.append(f"{replacement.name} is not used yet. Run its `train` command again to finish it, or delete it.")
     gains: Counter[str] = Counter()
     for fold in coarse.info.folds:
         file = folder / f"fold_{fold}" / "validation" / GAINS_FILE
@@ -59,13 +62,12 @@ def read_model_folder(folder: Path, folds: Sequence[str]) -> Model:
 
 
 def _expected_folds(folder: Path, info: DatasetInfo | None) -> set[str]:
-    """Those that were asked for; without that record, those that were begun and, for a dataset of ours, all five."""
+    """Those that were begun or asked for. Without that record, a model of one of our datasets is to have all five."""
+    begun = {found.name.removeprefix("fold_") for found in folder.glob("fold_[0-9]/")}
     asked = asked_folds(folder)
-    if asked is not None:
-        return set(asked)
-    begun = {found.name.removeprefix("fold_") for found in folder.glob("fold_*") if found.is_dir()}
-    possible = min(USUAL_FOLDS, len(info.cases)) if info else 0
-    return {fold for fold in begun if fold.isdigit()} | set(map(str, range(possible)))
+    if asked is None and info is not None:
+        asked = tuple(map(str, range(min(USUAL_FOLDS, len(info.cases)))))
+    return begun | set(asked or ())
 
 
 def _read_stage(

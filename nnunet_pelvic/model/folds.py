@@ -12,6 +12,7 @@ from nnunet_pelvic.schema import Table
 
 CHECKPOINT = "checkpoint_final.pth"
 LATEST_CHECKPOINT = "checkpoint_latest.pth"
+REPLACEMENT_PREFIX = "replacing_fold_"  # a model folder inside the model, for one fold that is trained anew
 FOLDS_FILE = "folds.json"
 ALL = "all"  # nnU-Net's one model on every case
 USUAL_FOLDS = 5
@@ -69,8 +70,8 @@ def asked_folds(model: Path) -> tuple[str, ...] | None:
 
 
 def record_asked_folds(model: Path, folds: Collection[str]) -> None:
-    """The model is to have these, and those that it has finished."""
-    wanted = sorted({*folds, *folds_with(model, CHECKPOINT)})
+    """The model is to have these, and those that were asked for before."""
+    wanted = sorted({*folds, *(asked_folds(model) or folds_with(model, CHECKPOINT))})
     write_json(model / FOLDS_FILE, AskedFolds(folds=tuple(wanted)).model_dump(mode="json"))
 
 
@@ -103,7 +104,7 @@ def choose_folds(efforts: Mapping[str, Effort], expected: Collection[str]) -> tu
     if missing:
         notes.append(
             f"The model is not whole: {named(missing)} missing or unfinished, so it uses only {named(numbered)}. "
-            "Run `train` again to go on."
+            "Run `train` again to go on, or name the folds that you mean with `--fold`."
         )
     return numbered, notes
 

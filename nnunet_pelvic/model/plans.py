@@ -11,6 +11,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.recipe import PLANS_VERSION, Size
 from nnunet_pelvic.networks.architecture import CLASSES
 from nnunet_pelvic.preprocessing import Intensities, PlansPart, Sampling
+from nnunet_pelvic.schema import describe
 from nnunet_pelvic.structures.dataset_info import KEY
 
 CONFIGURATION = "3d_fullres"
@@ -88,7 +89,7 @@ class Plans(PlansPart):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise _unreadable(where, error) from error
+            raise _unreadable(where, describe(error, cls, content)) from error
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -118,7 +119,14 @@ class Plans(PlansPart):
         try:
             return Configuration.model_validate(entry)
         except ValidationError as error:
-            raise _unreadable(f"Configuration {name} of {self.plans_name}", error) from error
+            where = f"Configuration {name} of {self.plans_name}"
+            raise _unreadable(where, describe(error, Configuration, entry)) from error
+
+    def train_alike(self, other: "Plans") -> bool:
+        """Whether a fold trained with these is one of `other`. Their records of scans may differ."""
+        parents = {plans.origin.parent for plans in (self, other) if plans.origin} - {None}  # format 1 names none
+        records = {"origin": {"parent", "inherited_scans", "own_scans"}}
+        return len(parents) < 2 and self.model_dump(exclude=records) == other.model_dump(exclude=records)
 
     def with_configurations(self, configurations: Mapping[str, Configuration]) -> Self:
         """These plans with no other configurations than those."""
@@ -138,7 +146,5 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _unreadable(where: object, error: ValidationError) -> InputError:
-    problem = error.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
-    return InputError(f"{where} cannot be read as plans ({key}: {problem['msg']}). Correct that, or plan again.")
+def _unreadable(where: object, cause: str) -> InputError:
+    return InputError(f"{where} cannot be read as plans: {cause}. Correct that, or plan again.")

@@ -17,6 +17,7 @@ PROVIDED = {
     "PelvicSATrainer": "nnunet_pelvic.trainers.pelvic",
     "ResUNet3DTrainer": "nnunet_pelvic.trainers.resunet",
     "PelvicPlanner": "nnunet_pelvic.plans.planner",
+    "PelvicPlannerFull": "nnunet_pelvic.plans.planner",
     "PelvicPlannerSmall": "nnunet_pelvic.plans.planner",
     "PelvicFingerprint": "nnunet_pelvic.plans.fingerprint",
     "PelvicPreprocessor": "nnunet_pelvic.plugin.preprocessor",

@@ -1,11 +1,17 @@
 """Our preprocessing and resampling in the forms that nnU-Net's plans can name."""
 
+import hashlib
 import json
+import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.utilities.dataset_name_id_conversion import maybe_convert_to_dataset_name
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
@@ -14,12 +20,56 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import new_folder
+from nnunet_pelvic.files import output_folder, write_json
 from nnunet_pelvic.geometry.resample import resize_positions, sample_axes
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.plugin.properties import body_of
 from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, Intensities, Sampling, preprocess, resized
 from nnunet_pelvic.work import cores, every
+
+log = logging.getLogger(__name__)
+
+DATA_VERSION = 2  # raised whenever the preprocessor or the reader would make other data of the same images
+
+
+@contextmanager
+def preprocessing_lock(base: Path) -> Iterator[None]:
+    """Wait until no other command plans or preprocesses in this dataset's folder. One thread may take it twice."""
+    base.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(base / ".preprocessing.lock", is_singleton=True)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for another command, which is preparing %s.", base.name)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Stamp:
+    """All that a configuration's preprocessed data was made from, kept beside that data."""
+
+    def __init__(self, base: Path, plans: PlansManager, name: str) -> None:
+        configuration = plans.get_configuration(name)
+        # In a folder of its own, since nnU-Net tells the data's format by the endings of the files.
+        self.file = base / configuration.data_identifier / "made-from" / "plans.json"
+        of_the_network = ("architecture", "batch_size", "patch_size")
+        dataset = json.dumps(json.loads((base / "dataset.json").read_bytes()), sort_keys=True)
+        self.content = {
+            "format_version": DATA_VERSION,
+            "dataset": hashlib.sha256(dataset.encode()).hexdigest(),
+            "transpose_forward": plans.transpose_forward,
+            "intensities": plans.foreground_intensity_properties_per_channel,
+            "configuration": {k: v for k, v in configuration.configuration.items() if k not in of_the_network},
+        }
+
+    def is_current(self) -> bool:
+        return self.file.exists() and json.loads(self.file.read_bytes()) == self.content
+
+    def write(self) -> None:
+        write_json(self.file, self.content)
 
 
 def resample_separably(
@@ -76,13 +126,14 @@ class PelvicPreprocessor(DefaultPreprocessor):
         configuration = plans.get_configuration(configuration_name)
         dataset_json = json.loads((base / "dataset.json").read_bytes())
         cases = get_filenames_of_train_images_and_targets(str(paths.root("nnUNet_raw") / name), dataset_json)
-        shutil.rmtree(base / configuration.data_identifier, ignore_errors=True)
-        with new_folder(base / configuration.data_identifier) as folder:
+        data = base / configuration.data_identifier
 
-            def save(case: str) -> None:
-                files = cases[case]
-                self.run_case_save(
-                    str(folder / case), files["images"], files["label"], plans, configuration, dataset_json
-                )
+        def save(folder: Path, case: str) -> None:
+            files = cases[case]
+            self.run_case_save(str(folder / case), files["images"], files["label"], plans, configuration, dataset_json)
 
-            every(save, list(cases), "Preprocessing", workers=min(num_processes, cores()))
+        with preprocessing_lock(base):
+            shutil.rmtree(data, ignore_errors=True)
+            with output_folder(data, {}, inputs=(), overwrite=False) as folder:
+                every(partial(save, folder), list(cases), "Preprocessing", workers=min(num_processes, cores()))
+            Stamp(base, plans, configuration_name).write()

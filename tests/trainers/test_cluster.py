@@ -20,7 +20,7 @@ from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_gpus, run_on_slur
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.model.folder import read_checkpoint
+from nnunet_pelvic.model.checkpoints import read_checkpoint
 from tests.toy import dsc, toy_case, toy_protocol, write_toy_cohort
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="submitit needs POSIX signals")
@@ -171,10 +171,10 @@ def test_a_queued_job_blocks_a_second_run_and_its_cancelling_is_reported(backgro
 
 
 def test_ctrl_c_cancels_the_array(background, tmp_path, monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cluster, "_wait_for", interrupt)
+    monkeypatch.setattr(cluster, "_follow", interrupt)
     with pytest.raises(KeyboardInterrupt):
         run_on_slurm([int, int], tmp_path, Slurm(5, {"hold": ""}), gpu=False)
     assert not run("squeue", "--noheader")
