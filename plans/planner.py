@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from nnunet_pelvic import paths
 from nnunet_pelvic.files import write_json
 from nnunet_pelvic.networks.architecture import describe
-from nnunet_pelvic.plans.settings import Size, complete
+from nnunet_pelvic.model.plans import CONFIGURATION
+from nnunet_pelvic.model.recipe import PLANS_VERSION, Size, resolve
 from nnunet_pelvic.plans.survey import Survey, refined_codes, survey_dataset
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION, REFINE_MARGIN_MM
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
-CONFIGURATION = "3d_fullres"
+SMALL_BATCH = 2
 SMALL_PATCH_VOXELS = 40 * 32 * 48
 SMALL_PATCHES_ACROSS_ORGANS = 6  # by volume; beyond it, a small patch sees too little to tell where it is
 PATCH_STEP = 8
@@ -41,19 +42,21 @@ class PelvicPlanner(ExperimentPlanner):
 
     def make_plans(self) -> dict[str, Any]:
         self.info = DatasetInfo.from_dataset_json(self.dataset_json, self.raw_dataset_folder)
-        self.recipe = complete(self.info.protocol.recipe, self.size)
+        self.stated = self.info.protocol.recipe.at(self.size)
+        self.recipe = resolve(self.info.protocol.recipe, self.size)
         survey = self.survey or survey_dataset(Path(self.raw_dataset_folder), self.info)
         organs = np.median(survey.organs_mm, axis=0)
-        spacing = np.array(
-            self.overwrite_target_spacing or self.recipe.spacing_mm or self.determine_fullres_target_spacing()
-        )
+        self.intensities = self._intensities(survey)
+        given_spacing = self.overwrite_target_spacing or self.stated.spacing_mm
+        spacing = np.array(given_spacing or self.determine_fullres_target_spacing())
         if self.size == "small":
             spacing = coarsened(spacing, organs, SMALL_PATCHES_ACROSS_ORGANS * SMALL_PATCH_VOXELS)
         body = np.maximum(np.median(survey.body_mm, axis=0), organs)
-        configurations = {CONFIGURATION: self._configure(CONFIGURATION, spacing, body, organs, self.recipe.patch)}
-        if not (self.overwrite_target_spacing or self.recipe.spacing_mm):
+        configurations = {CONFIGURATION: self._configure(CONFIGURATION, spacing, body, organs, self.stated.patch)}
+        if not given_spacing:
             configurations[CONFIGURATION]["spacing_tolerance"] = SPACING_TOLERANCE
-        if refine := self.info.protocol.refine:
+        refine = self.info.protocol.refine
+        if refine:
             region = survey.refined_mm.max(axis=0)
             fine = self._configure(REFINE_CONFIGURATION, np.array(refine.spacing_mm), region + REFINE_MARGIN_MM, region)
             configurations[REFINE_CONFIGURATION] = fine | {"refined_codes": refined_codes(self.info)}
@@ -68,8 +71,8 @@ class PelvicPlanner(ExperimentPlanner):
             "configurations": configurations,
             "experiment_planner_used": type(self).__name__,
             "label_manager": "OverlapLabelManager",
-            "foreground_intensity_properties_per_channel": {"0": self._intensities(survey)},
-            KEY: {"format_version": 1, "digest": self.info.digest, "size": self.size},
+            "foreground_intensity_properties_per_channel": {"0": self.intensities},
+            KEY: {"format_version": PLANS_VERSION, "digest": self.info.digest, "size": self.size},
         }
 
     def save_plans(self, plans: dict[str, Any]) -> None:
@@ -80,24 +83,28 @@ class PelvicPlanner(ExperimentPlanner):
 
     def _intensities(self, survey: Survey) -> dict[str, float]:
         values = survey.intensities()
-        if self.recipe.clip_percentiles:
-            low, high = map(survey.percentile, self.recipe.clip_percentiles)
+        if self.stated.clip_percentiles:
+            low, high = map(survey.percentile, self.stated.clip_percentiles)
         else:
-            low, high = self.recipe.window_hu or default_window(survey)
+            low, high = self.stated.window_hu or default_window(survey)
             values |= {"mean": (low + high) / 2, "std": (high - low) / 2}
-            values |= {} if self.recipe.window_hu else {"tail_slope": TAIL_SLOPE}
+            # The middle of a stated window can be bone, so there the padding is its low end, as air is.
+            values |= {"padding": -1.0} if self.stated.window_hu else {"tail_slope": TAIL_SLOPE}
         return values | {"percentile_00_5": low, "percentile_99_5": high}
 
     def _configure(
         self, name: str, spacing: NDArray, image_mm: NDArray, organs_mm: NDArray, patch: Any = None
     ) -> dict[str, Any]:
-        shape, batch_size = np.maximum(np.round(image_mm / spacing), PATCH_STEP), self.recipe.batch_size
+        shape = np.maximum(np.round(image_mm / spacing), PATCH_STEP)
+        batch_size = SMALL_BATCH if self.size == "small" else self.stated.batch_size
         if self.size == "small" and (patch is None or np.prod(patch) > SMALL_PATCH_VOXELS):
             patch = small_patch(np.minimum((organs_mm + CONTEXT_MM) / spacing, shape), spacing)
         elif patch is None:
             stock = self.get_plans_for_configuration(spacing, shape, name, shape.prod() * len(self.dataset), {})
             patch, batch_size = stock["patch_size"], batch_size or stock["batch_size"]
-        features = self.recipe.features or ()
+        elif self.size != "paper":  # the rest of a larger patch would be padding in most patients
+            patch = np.minimum(patch, shape).astype(int)
+        features = self.recipe.features
         _, strides, kernels, patch, _ = get_pool_and_conv_props(
             spacing, patch, self.UNet_featuremap_min_edge_length, len(features) - 1
         )
@@ -110,13 +117,19 @@ class PelvicPlanner(ExperimentPlanner):
             "spacing": spacing.astype(float).tolist(),
             "normalization_schemes": ["CTNormalization"],
             "use_mask_for_norm": [False],
-            "architecture": describe(self.recipe, features, kernels, strides),
+            "architecture": describe(self.recipe, features, kernels, strides, self.intensities.get("padding", 0.0)),
             "batch_dice": True,
         }
         for what, order in (("data", 3), ("seg", 0), ("probabilities", 1)):
             configuration[f"resampling_fn_{what}"] = "resample_separably"
             configuration[f"resampling_fn_{what}_kwargs"] = {"order": order}
         return configuration
+
+
+class PelvicPlannerFull(PelvicPlanner):
+    """What ``train`` plans by default."""
+
+    size: Size = "full"
 
 
 class PelvicPlannerSmall(PelvicPlanner):

@@ -31,16 +31,16 @@ def adopt_plans(plans: Plans, name: str, info: DatasetInfo, network: Network) ->
     recipe = recipe_for(plans, info, network)
     levels = configuration.architecture.arch_kwargs
     architecture = Architecture.model_validate(
-        describe(recipe, recipe.features, levels["kernel_sizes"], levels["strides"])
+        describe(recipe, recipe.features, levels["kernel_sizes"], levels["strides"], plans.intensities.padding)
     )
     entry = plans.configurations[name] | {"architecture": architecture.to_dict()}
     return plans.changed(configurations=plans.configurations | {name: entry})
 
 
 def recipe_for(plans: Plans, info: DatasetInfo, network: Network) -> ResolvedRecipe:
-    recipe = info.protocol.recipe.at(plans.ours.size)
+    recipe = info.protocol.recipe
     if recipe.network != network:
-        recipe = Recipe(network=network, **recipe.model_dump(include=SHARED_KEYS))
+        recipe = Recipe(network=network, **recipe.at(plans.ours.size).model_dump(include=SHARED_KEYS))
     return resolve(recipe, plans.ours.size, plans.ours.format_version)
 
 

@@ -4,50 +4,53 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from matplotlib import rc_context
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, distributed
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import new_file, write_json
-from nnunet_pelvic.model.folder import read_checkpoint
-from nnunet_pelvic.model.profile import PROFILE_FILE, summarise
+from nnunet_pelvic.files import exclusive, new_file, write_json
+from nnunet_pelvic.model.checkpoints import read_checkpoint
+from nnunet_pelvic.model.folds import ALL, CHECKPOINT, LATEST_CHECKPOINT
+from nnunet_pelvic.model.plans import PLANS_FILE, Plans
+from nnunet_pelvic.model.provenance import same_dataset
+from nnunet_pelvic.model.torch_backend import choose_device
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
-from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
-from nnunet_pelvic.trainers.adoption import adopt_plans, check_nothing_is_stale, model_folder
+from nnunet_pelvic.structures.dataset_info import DatasetInfo
+from nnunet_pelvic.structures.recipe import Network
+from nnunet_pelvic.trainers.adoption import adopt_plans, check_nothing_is_stale, model_folder, recipe_for, stage_folder
 from nnunet_pelvic.trainers.data.cases import TrainingCase, unpack
 from nnunet_pelvic.trainers.data.patches import Batch, Patches
-from nnunet_pelvic.trainers.losses import VOXELS, Loss, deeply_supervised
-from nnunet_pelvic.trainers.muon import Muon
+from nnunet_pelvic.trainers.learner import Learner, training_precision
+from nnunet_pelvic.trainers.losses import VOXELS
+from nnunet_pelvic.trainers.preparation import FINGERPRINT, ensure_preprocessed
+from nnunet_pelvic.trainers.profiling import write_profile
+from nnunet_pelvic.trainers.run import Run
 from nnunet_pelvic.trainers.schedule import Schedule
+from nnunet_pelvic.trainers.transfer import FINE_TUNING_RATE_SHARE, Teacher, start_from
 from nnunet_pelvic.trainers.validation import validate
 from nnunet_pelvic.work import every
 
-MINUTES_VARIABLE = "NNUNET_PELVIC_MINUTES"
-GRADIENT_LIMIT = 12.0
+RUN_KEY = "run"  # an argument that travels in the plans, as nnU-Net's own "continue_training" does
 CHECKPOINT_SECONDS = 300
+PROGRESS_SECONDS = 30
 COMPILE_SECONDS = 1800  # a shorter run would not win back the time that compiling takes
-BFLOAT16_EDGE = 4  # on a thinner feature map, oneDNN's 16-bit weight gradients can be garbage
-SETTLING_BATCHES = 100
+SETTLING_BATCHES = (4, 100)
 CHECKING_SHARE = 0.04  # of the steps: batches that settle BatchNorm, and batches for the pseudo-Dice
 
 
 class MaskedTrainer(nnUNetTrainer):
-    """A subclass names its network, loss, settings for Adam and learning-rate decay."""
+    """A subclass names its network. All else comes from the plans, the protocol's recipe and the `Run`."""
 
-    network_name: ClassVar[Literal["pelvic-unet", "resunet3d"]]
-    adam: ClassVar[dict[str, Any]] = {}
-    network: Any
+    network_name: ClassVar[Network]
     current_epoch: int
-    _best_ema: float | None
 
     def __init__(
         self,
@@ -57,28 +60,36 @@ class MaskedTrainer(nnUNetTrainer):
         dataset_json: dict,
         device: torch.device = torch.device("cuda"),  # noqa: B008 (nnU-Net records this exact signature)
     ) -> None:
+        given = dict(plans)
+        self.run: Run = given.pop(RUN_KEY, None) or Run.from_environment()
+        choose_device(str(device))
         self.info = DatasetInfo.from_dataset_json(dataset_json)
-        plans, self.recipe = adopt_plans(
-            {"continue_training": False, **copy.deepcopy(plans)}, configuration, self.info, self.network_name
-        )
-        self.model_folder = model_folder(type(self).__name__, plans, configuration)
-        check_nothing_is_stale(plans, self.info, self.model_folder, fold)
+        self.plans = adopt_plans(Plans.from_dict(given), configuration, self.info, self.network_name)
+        self.recipe = recipe_for(self.plans, self.info, self.network_name)
+        if self.run.teacher:
+            self.recipe = self.recipe.model_copy(update={"optimiser": "muon"})
+        model = self.run.model or model_folder(type(self).__name__, self.plans, configuration)
+        self.model_folder = stage_folder(model, configuration) if self.run.model else model
+        check_nothing_is_stale(self.plans, self.info, self.model_folder, fold)
+
+        plans = self.plans.to_dict() | {"continue_training": given.get("continue_training", False)}
         super().__init__(plans, configuration, fold, dataset_json, device)
         if device.type != "cuda":  # under DDP, nnU-Net assumes a GPU
-            self.device, self.grad_scaler = device, None
-        self.initial_lr, self.num_epochs = self.recipe.learning_rate or 0.0, self.recipe.epochs or 1
+            self.device = device
+        self.initial_lr = self.recipe.learning_rate * (FINE_TUNING_RATE_SHARE if self.run.base else 1)
+        self.num_epochs = self.recipe.epochs
         self.num_iterations_per_epoch = self.recipe.steps_per_epoch
-        self.enable_deep_supervision = bool(self.recipe.deep_supervision)
-        minutes = os.environ.get(MINUTES_VARIABLE)
-        self.schedule = Schedule(
-            self.num_epochs * self.num_iterations_per_epoch, 60 * float(minutes) if minutes else None
-        )
+        self.enable_deep_supervision = self.recipe.deep_supervision
+        self.schedule = Schedule(self.recipe.steps, self.run, is_validated=fold != ALL)
         refine = self.info.protocol.refine if configuration == REFINE_CONFIGURATION else None
         self.names = [name for name in self.info.protocol.names if refine is None or name in refine.structures]
-        self.extra_cases: list[TrainingCase] = []
-        self.teach: Callable[[Batch], Batch] = lambda batch: batch
-        self.norms_frozen = False
         self.pause = threading.Event()  # once set, `run_training` ends its step, saves and returns
+
+    @classmethod
+    def for_run(
+        cls, run: Run, plans: Plans, configuration: str, fold: int | str, dataset_json: dict, device: torch.device
+    ) -> Self:
+        return cls(plans.to_dict() | {RUN_KEY: run}, configuration, fold, dataset_json, device)
 
     @property
     def output_folder_base(self) -> str:
@@ -86,72 +97,73 @@ class MaskedTrainer(nnUNetTrainer):
 
     @output_folder_base.setter
     def output_folder_base(self, _: str) -> None:
-        """nnU-Net's choice is ours too, except that the fine stage lives inside its coarse model's folder."""
-
-    def criterion(self) -> Loss:
-        raise NotImplementedError
-
-    def decay(self, progress: float) -> float:
-        """The share of the initial learning rate."""
-        raise NotImplementedError
-
-    @property
-    def module(self) -> Any:
-        """The network itself, out of DDP's wrapper."""
-        return self.network.module if self.is_ddp else self.network
+        """nnU-Net's choice is ours too, except for the fine stage, and where the `Run` names a folder."""
 
     def initialize(self) -> None:
-        self._set_batch_size_and_oversample()
+        protocol = self.info.protocol
+        self.batch_size = self._own_batch_size()
         self.num_input_channels = 1
-        outputs, on_gpu = len(self.info.protocol.names), self.device.type == "cuda"
-        self.network = self.build_network_architecture(
-            self.plans_manager, self.configuration_manager, 1, outputs, self.enable_deep_supervision
-        ).to(self.device, memory_format=torch.channels_last_3d)
-        if self.is_ddp and on_gpu:
-            self.network = nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
-        self.loss = self._build_loss()
-        if self._do_i_compile():
-            self.network.compile()
-            self.loss = torch.compile(self.loss)
-        if self.is_ddp:
-            self.network = DistributedDataParallel(self.network, device_ids=[self.local_rank] if on_gpu else None)
-        self.optimizer, self.lr_scheduler = self.configure_optimizers()
+        network = self.build_network_architecture(
+            self.plans_manager, self.configuration_manager, 1, len(protocol.names), self.enable_deep_supervision
+        )
+        if self.run.base:
+            kept = start_from(self.run.base, network, protocol, self.configuration_name, str(self.fold))
+            self.print_to_log_file(f"Fine-tuning; outputs kept from the general model: {', '.join(kept) or 'none'}")
+        outputs = [protocol.names.index(name) for name in self.names]
+        self.learner = Learner(
+            network,
+            self.recipe,
+            self.device,
+            training_precision(self.device, self.plans.configuration(self.configuration_name)),
+            outputs=outputs if len(outputs) < len(protocol.names) else None,
+            compiled=self._is_worth_compiling(),
+        )
+        self.network = self.learner.network
+        self.optimizer = self.learner.optimiser
+        self.grad_scaler = self.learner.scaler if self.learner.scaler.is_enabled() else None
+        self.teacher = None
+        if self.run.teacher:
+            self.teacher = Teacher(self.run.teacher, self.configuration_name, outputs, self.device)
         self.was_initialized = True
 
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, None]:
-        if self.recipe.optimiser == "muon":
-            return Muon(self.network, self.initial_lr, **self.adam), None
-        fused = self.device.type == "cuda"
-        return torch.optim.Adam(self.network.parameters(), self.initial_lr, fused=fused, **self.adam), None
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        self.network.decoder.deep_supervision = enabled
 
-    def _do_i_compile(self) -> bool:
-        short = self.plans_manager.plans[KEY]["size"] == "small" or (self.schedule.seconds or np.inf) < COMPILE_SECONDS
-        return super()._do_i_compile() and (not short or "nnUNet_compile" in os.environ)
+    def _own_batch_size(self) -> int:
+        """This process's share of the batch. With more processes than patches, the batch grows to one for each."""
+        processes = distributed.get_world_size() if self.is_ddp else 1
+        batch = max(self.configuration_manager.batch_size, processes)
+        if batch > self.configuration_manager.batch_size:
+            self.print_to_log_file(f"The batch grows to {batch} patches, one for each GPU.")
+        return len(range(self.local_rank, batch, processes))
 
-    def _build_loss(self) -> Callable[[list[Tensor], Tensor, Tensor], Tensor]:
-        criterion = self.criterion()
-        return lambda outputs, target, mask: deeply_supervised(criterion, outputs, target, mask)
+    def _is_worth_compiling(self) -> bool:
+        if self.device.type != "cuda":
+            return False
+        if "nnUNet_compile" in os.environ:
+            return os.environ["nnUNet_compile"].lower() in ("true", "1", "t")  # noqa: SIM112 (nnU-Net's name)
+        is_short = self.run.seconds is not None and self.run.seconds < COMPILE_SECONDS
+        return self.plans.ours.size != "small" and not is_short
+
+    def open_dataset(self) -> Any:
+        """nnU-Net's preprocessed dataset."""
+        ensure_preprocessed(self.plans, self.configuration_name)
+        self.dataset_class = infer_dataset_class(self.preprocessed_dataset_folder)
+        return self.dataset_class(self.preprocessed_dataset_folder)
 
     def get_dataloaders(self) -> tuple[Patches, Patches]:
-        training, validation = self.do_split()
-        dataset, backward = self.dataset_class(self.preprocessed_dataset_folder), self.plans_manager.transpose_backward
-        names = list(self.info.cases)
-        cases = dict(
-            zip(names, every(lambda n: unpack(dataset, n, self.info, backward), names, "Unpacking"), strict=True)
-        )
-        self.profile = summarise(
-            self.info.protocol,
-            [case.summary.measurements for case in cases.values()],
-            [case.summary.original_spacing for case in cases.values()],
-            {case.position for case in self.info.cases.values() if case.position},
-        )
+        dataset = self.open_dataset()
+        is_fine = self.configuration_name == REFINE_CONFIGURATION
 
-        def usable(keys: list[str]) -> list[TrainingCase]:
-            return [cases[key] for key in keys if set(self.names) & set(cases[key].summary.measurements)]
+        def read(name: str) -> TrainingCase | None:
+            """None for a case that says nothing of this stage's structures."""
+            case = unpack(dataset, name, self.info, self.plans.transpose_backward)
+            absent = () if is_fine else self.info.cases[name].absent  # the fine stage has no crop without contours
+            return case if set(self.names) & {*case.summary.measurements, *absent} else None
 
-        def patches(chosen: list[TrainingCase], augment: bool) -> Patches:
+        def patches(cases: list[TrainingCase], *, augment: bool) -> Patches:
             return Patches(
-                chosen,
+                cases,
                 self.info,
                 self.recipe,
                 names=self.names,
@@ -159,16 +171,16 @@ class MaskedTrainer(nnUNetTrainer):
                 spacing=self.configuration_manager.spacing,
                 batch_size=self.batch_size,
                 device=self.device,
-                forward=self.plans_manager.transpose_forward,
+                forward=self.plans.transpose_forward,
                 augment=augment,
                 seed=int(torch.randint(2**31, ())) + self.local_rank,  # so that seeding torch repeats a run
             )
 
-        if not usable(training):
+        training, held_out = (list(filter(None, every(read, names, "Unpacking"))) for names in self.do_split())
+        if not any(set(self.names) & set(case.summary.measurements) for case in training):
             raise InputError(f"No training case of fold {self.fold} has any of {', '.join(self.names)}. Add patients.")
-        return patches(usable(training) + self.extra_cases, True), patches(
-            usable(validation) or usable(training), False
-        )
+        unlabelled = () if is_fine else self.run.unlabelled
+        return patches([*training, *unlabelled], augment=True), patches(held_out or training, augment=False)
 
     def on_train_start(self) -> None:
         if not self.was_initialized:
@@ -176,143 +188,135 @@ class MaskedTrainer(nnUNetTrainer):
         self.dataloader_train, self.dataloader_val = self.get_dataloaders()
         self.set_deep_supervision_enabled(self.enable_deep_supervision)
         if self.local_rank == 0:
-            fingerprint = Path(self.preprocessed_dataset_folder_base, "dataset_fingerprint.json")
-            with new_file(self.model_folder / fingerprint.name, overwrite=True) as partial:
-                partial.write_bytes(fingerprint.read_bytes())
-            write_json(self.model_folder / "plans.json", self.plans_manager.plans)
-            write_json(self.model_folder / "dataset.json", self.dataset_json)
-            write_json(self.model_folder / PROFILE_FILE, self.profile.model_dump(mode="json"))
+            with new_file(self.model_folder / FINGERPRINT, overwrite=True) as partial:
+                partial.write_bytes(Path(self.preprocessed_dataset_folder_base, FINGERPRINT).read_bytes())
+            write_profile(self.model_folder, self.open_dataset(), self.dataset_json, self.plans.transpose_backward)
+            write_json(self.model_folder / PLANS_FILE, self.plans.to_dict())
         self.print_to_log_file(self.configuration_manager, self.recipe, also_print_to_console=False)
 
     def run_training(self) -> None:
-        self.on_train_start()
-        self.schedule.start()
-        saved = time.monotonic()
-        while self.schedule.progress < 1:
-            self.on_epoch_start()
-            self._train_mode()
-            losses: list[Tensor] = []
-            while len(losses) < self.num_iterations_per_epoch and self.schedule.progress < 1:
-                if not self.norms_frozen and self.schedule.progress >= 1 - (self.recipe.frozen_norm_share or 0):
-                    self.settle_norms()
-                losses.append(self.train_step(next(self.dataloader_train))["loss"])
-                self.schedule.advance(self.device)
-                if self.pause.is_set():
-                    break
-            if self.schedule.progress >= 1 and not self.norms_frozen:
-                self.settle_norms()
-            self._end_epoch(torch.stack(losses))
-            if self.pause.is_set() and self.schedule.progress < 1:
-                self.save_progress()
-                return
-            if time.monotonic() - saved > CHECKPOINT_SECONDS:
-                self.save_progress()
-                saved = time.monotonic()
-            self.current_epoch += 1
-        self.on_train_end()
+        with exclusive(Path(self.output_folder, CHECKPOINT)) if self.local_rank == 0 else nullcontext():
+            self.on_train_start()
+            self.schedule.start()
+            saved = time.monotonic()
+            while self.schedule.progress < 1:
+                self.on_epoch_start()
+                self._end_epoch(self._train_epoch())
+                if self.pause.is_set() and self.schedule.progress < 1:
+                    self.save_progress()
+                    return
+                if time.monotonic() - saved > CHECKPOINT_SECONDS:
+                    self.save_progress()
+                    saved = time.monotonic()
+                self.current_epoch += 1
+            self.on_train_end()
 
-    def mixed_precision(self, data: Tensor) -> torch.autocast:
-        """16 bits on a GPU, and on a processor that has instructions for them; on others, they are slower than 32."""
-        coarsest = data.shape[2:] // np.prod(self.configuration_manager.pool_op_kernel_sizes, axis=0)
-        native = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and min(coarsest) >= BFLOAT16_EDGE
-        return torch.autocast(self.device.type, enabled=bool(native) or self.device.type == "cuda")
+    def _train_epoch(self) -> Tensor:
+        """Returns each step's loss."""
+        self.learner.train_mode()
+        losses: list[Tensor] = []
+        reported = time.monotonic()
+        while len(losses) < self.num_iterations_per_epoch and self.schedule.progress < 1:
+            self._freeze_norms_when_due()
+            losses.append(self.train_step(next(self.dataloader_train))["loss"])
+            self.schedule.advance(self.device)
+            if self.pause.is_set():
+                break
+            if time.monotonic() - reported > PROGRESS_SECONDS:
+                self.print_to_log_file(f"Fold {self.fold}: {self.schedule}")
+                reported = time.monotonic()
+        self._freeze_norms_when_due()
+        return torch.stack(losses)
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss, and the finest logits."""
-        with self.mixed_precision(batch["data"]):
-            outputs = self.network(batch["data"])
-        outputs = outputs if isinstance(outputs, list) else [outputs]
-        if len(self.names) < len(self.info.protocol.names):
-            outputs = [output[:, [self.info.protocol.names.index(name) for name in self.names]] for output in outputs]
-        return self.loss(outputs, batch["target"], batch["mask"]), outputs[0]
+    def _freeze_norms_when_due(self) -> None:
+        is_due = self.schedule.progress >= 1 - self.recipe.frozen_norm_share
+        if is_due and not self.learner.norms_frozen:
+            self._average_norms()
+            self.learner.freeze_norms()
+
+    def _average_norms(self) -> None:
+        count = int(np.clip(self.schedule.steps * CHECKING_SHARE, *SETTLING_BATCHES))
+        self.learner.average_norms(next(self.dataloader_train) for _ in range(count))
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
-        """Nothing here waits for the GPU."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.initial_lr * self.decay(self.schedule.progress)
-        self.optimizer.zero_grad(set_to_none=True)
-        loss, _ = self._forward(self.teach(batch))
-        scaler = self.grad_scaler or torch.GradScaler(self.device.type, enabled=False)
-        scaler.scale(loss).backward()
-        scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.network.parameters(), GRADIENT_LIMIT)
-        scaler.step(self.optimizer)
-        scaler.update()
-        return {"loss": loss.detach()}
+        if self.teacher:
+            with self.learner.autocast():
+                batch = self.teacher(batch)
+        return {"loss": self.learner.step(batch, self.initial_lr * self.recipe.rate_share(self.schedule.progress))}
 
     def validation_step(self, batch: Batch) -> dict[str, Any]:
-        loss, logits = self._forward(batch)
-        found, truth = (logits > 0) & batch["mask"], batch["target"] & batch["mask"]
+        loss, logits = self.learner.assess(batch)
+        found = (logits > 0) & batch["mask"]
+        truth = (batch["target"] > 0.5) & batch["mask"]
         counts = {"tp_hard": found & truth, "fp_hard": found & ~truth, "fn_hard": ~found & truth}
         return {"loss": loss.item()} | {key: voxels.sum(VOXELS).cpu().numpy() for key, voxels in counts.items()}
 
-    def _norms(self) -> list[_BatchNorm]:
-        return [module for module in self.network.modules() if isinstance(module, _BatchNorm)]
-
-    def _train_mode(self) -> None:
-        self.network.train()
-        for norm in self._norms():
-            norm.train(not self.norms_frozen)
-
-    @torch.no_grad()
-    def settle_norms(self) -> None:
-        """Replace BatchNorm's lagging running statistics by plain averages, and keep them from here on.
-
-        Any steps that follow fit the weights to the statistics that prediction uses, not to those of a tiny batch.
-        """
-        for count in range(1, int(np.clip(self.schedule.steps * CHECKING_SHARE, 4, SETTLING_BATCHES)) + 1):
-            for norm in self._norms():
-                norm.momentum = 1 / count
-            with torch.compiler.set_stance("force_eager"):
-                self._forward(next(self.dataloader_train))
-        self.norms_frozen = True
-        self._train_mode()
-
     def _end_epoch(self, losses: Tensor) -> None:
-        if not losses.isfinite().any() or not all(w.isfinite().all() for w in self.network.state_dict().values()):
+        if not self.learner.norms_are_finite:  # one batch that overflowed is enough for this
+            self._average_norms()
+        finite_losses = losses[losses.isfinite()]
+        weights_are_finite = all(weights.isfinite().all() for weights in self.network.state_dict().values())
+        if not weights_are_finite or len(finite_losses) < len(losses) // 2:
             raise InputError("Training diverged: its numbers are no longer finite. Lower the recipe's learning_rate.")
         self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], self.current_epoch)
-        self.on_train_epoch_end([{"loss": losses.nanmean().item()}])
+        self.on_train_epoch_end([{"loss": finite_losses.mean().item()}])
         with torch.no_grad(), np.errstate(invalid="ignore"):
             self.on_validation_epoch_start()
             batches = range(max(2, round(len(losses) * CHECKING_SHARE)))
             self.on_validation_epoch_end([self.validation_step(next(self.dataloader_val)) for _ in batches])
         self.logger.log("epoch_end_timestamps", time.time(), self.current_epoch)
-        loss, dice = (self.logger.get_value(key, -1) for key in ("train_losses", "mean_fg_dice"))
-        patients = "training" if self.fold == "all" else "held-out"
+        loss = self.logger.get_value("train_losses", -1)
+        dice = self.logger.get_value("mean_fg_dice", -1)
+        patients = "training" if self.fold == ALL else "held-out"
         self.print_to_log_file(
-            f"Fold {self.fold}: {self.schedule.progress:.0%}, step {self.schedule.steps}, loss {loss:.3f}, "
-            f"Dice on patches of {patients} patients {dice:.3f}"
+            f"Fold {self.fold}: {self.schedule}, loss {loss:.3f}, Dice on patches of {patients} patients {dice:.3f}"
         )
 
     def save_progress(self) -> None:
-        self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
+        self.save_checkpoint(str(Path(self.output_folder, LATEST_CHECKPOINT)))
         if self.local_rank == 0:
             with rc_context():  # nnU-Net changes Matplotlib's style for the whole process
                 self.logger.plot_progress_png(self.output_folder)
 
     def save_checkpoint(self, filename: str) -> None:
-        """In one step, so that a job that is killed meanwhile can still resume."""
-        if self.local_rank == 0 and not self.disable_checkpointing:
-            self.my_init_kwargs["schedule"] = {"progress": self.schedule.progress, "steps": self.schedule.steps}
-            with new_file(Path(filename), overwrite=True) as partial:
-                super().save_checkpoint(str(partial))
+        """In nnU-Net's form, and in one step, so that a job that is killed meanwhile can still resume."""
+        if self.local_rank != 0 or self.disable_checkpointing:
+            return
+        checkpoint = {
+            "network_weights": self.network.state_dict(),
+            "optimizer_state": self.optimizer.state_dict(),
+            "grad_scaler_state": self.learner.scaler.state_dict() or None,
+            "logging": self.logger.get_checkpoint(),
+            "_best_ema": None,
+            "current_epoch": self.current_epoch + 1,
+            "init_args": self.my_init_kwargs | {"schedule": self.schedule.record()},
+            "trainer_name": type(self).__name__,
+            "inference_allowed_mirroring_axes": None,
+        }
+        with new_file(Path(filename), overwrite=True) as partial:
+            torch.save(checkpoint, partial)
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
-        recorded = read_checkpoint(Path(filename_or_checkpoint))["init_args"]
-        if recorded["dataset_json"] != self.dataset_json or recorded["plans"] != self.my_init_kwargs["plans"]:
-            raise InputError(
-                f"{filename_or_checkpoint} belongs to other data or plans. Train this fold from the start."
-            )
-        super().load_checkpoint(filename_or_checkpoint)
-        self.schedule.progress, self.schedule.steps = recorded["schedule"]["progress"], recorded["schedule"]["steps"]
+        file = Path(filename_or_checkpoint)
+        checkpoint = copy.deepcopy(read_checkpoint(file))  # out of the file, which the next checkpoint replaces
+        recorded = checkpoint["init_args"]
+        has_same_data = same_dataset(recorded["dataset_json"], self.dataset_json)
+        if not has_same_data or not Plans.from_dict(recorded["plans"], file).train_alike(self.plans):
+            raise InputError(f"{file} belongs to other data or plans. Train this fold from the start.")
+        if not self.was_initialized:
+            self.initialize()
+        self.learner.resume(checkpoint)
+        self.logger.load_checkpoint(checkpoint["logging"])
+        self.current_epoch = checkpoint["current_epoch"]
+        self.schedule.progress = recorded["schedule"]["progress"]
+        self.schedule.steps = recorded["schedule"]["steps"]
 
-    def perform_actual_validation(self, save_probabilities: bool = False, deadline: float | None = None) -> None:
-        if self.fold == "all":
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        if self.fold == ALL:
             self.print_to_log_file("This model saw every case, so there are no held-out figures.")
         elif self.local_rank == 0:
             self.set_deep_supervision_enabled(False)
-            scores = validate(self, save_probabilities=save_probabilities, deadline=deadline)
+            scores = validate(self, save_probabilities=save_probabilities)
             self.set_deep_supervision_enabled(self.enable_deep_supervision)
             listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
-            self.print_to_log_file(f"Fold {self.fold}: DSC on held-out patients, where contoured: {listed}")
+            self.print_to_log_file(f"Fold {self.fold}: DSC on held-out patients, where known: {listed}")

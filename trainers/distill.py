@@ -2,9 +2,8 @@
 
 import itertools
 import logging
-import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -31,12 +30,17 @@ from nnunet_pelvic.trainers.data.cases import TrainingCase
 from nnunet_pelvic.trainers.data.patches import Batch
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.train import run_plans
+from nnunet_pelvic.geometry.digest import scan_digest
+from nnunet_pelvic.model.folds import ALL
+from nnunet_pelvic.model.plans import Architecture, Plans
+from nnunet_pelvic.model.provenance import same_dataset
+from nnunet_pelvic.scratch import scratch_folder
+from nnunet_pelvic.trainers.run import Run
 from nnunet_pelvic.work import each
 
 log = logging.getLogger(__name__)
 
 WIDTH = 8
-CONTOUR_SHARE = 0.5  # of the target, where there are contours; the teacher's probability is the rest
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Distillation:
     """`evaluation` scores the ensemble and the student; `held_out` says whether its patients were new to both."""
 
     student: Path
-    evaluation: Evaluation
+    evaluation: Evaluation = field(repr=False)
     held_out: bool
 
 
@@ -66,30 +70,30 @@ def distill(
         width: The student's features at the first level; the other levels shrink in proportion.
         minutes: How long training may take. The comparison comes on top.
     """
-    began, teacher = time.monotonic(), load_model(model)
-    raw = paths.root("nnUNet_raw") / teacher.coarse.info.plans["dataset_name"]
-    if not raw.exists() or (dataset := Dataset(raw)).json != teacher.dataset_json:
+    began = time.monotonic()
+    teacher = load_model(model)
+    raw = paths.root("nnUNet_raw") / teacher.coarse.info.plans.dataset_name
+    if not raw.exists() or not same_dataset(Dataset(raw).json, teacher.dataset_json):
         raise InputError(f"{raw} is not the dataset that {model} was trained on. Set nnUNet_raw to where that is.")
-    plans = dataset.plans_like(teacher, "Student")
-    for configuration in plans["configurations"].values():
-        configuration["architecture"] = narrowed(configuration["architecture"], width)
+    dataset = Dataset(raw)
+    plans = _narrowed(dataset.plans_like(teacher, "Student"), width)
     held_out = test or (raw / "held_out" if (raw / "held_out").exists() else None)
     options = Options(device=device, force=True)
     patients = held_out or raw / "imagesTr"
     compared = [scan.name for scan in find_scans(patients, options)][: None if held_out else 5]
 
-    with tempfile.TemporaryDirectory(dir=dataset.preprocessed, ignore_cleanup_errors=True) as scratch:
-        extra = _unlabelled_cases(unlabelled, teacher, dataset, Path(scratch)) if unlabelled else []
-        prepare = partial(_learn_from, teacher, extra)
-        student = run_plans(
-            dataset, plans, ["all"], prepare, minutes=minutes, began=began, device=device, overwrite=overwrite
-        )
+    with scratch_folder() as scratch:
+        extra = _unlabelled_cases(unlabelled, teacher, dataset, scratch) if unlabelled else {}
+        seen = tuple(sorted({*plans.ours.inherited_scans, *extra}))
+        plans = plans.changed(origin=plans.ours.changed(inherited_scans=seen))
+        run = Run(teacher=Path(model).absolute(), unlabelled=tuple(extra.values()))
+        student = run_plans(dataset, plans, [ALL], run, minutes=minutes, began=began, device=device, overwrite=overwrite)
         outputs = {"ensemble": teacher, "student": load_model(student)}
         for name, contender in outputs.items():
-            contour(patients, contender, Path(scratch, name), options, only=compared)
+            contour(patients, contender, scratch / name, options, only=compared)
         evaluation = evaluate(
             held_out or raw / "labelsTr",
-            [Path(scratch, name) for name in outputs],
+            [scratch / name for name in outputs],
             student / "comparison",
             protocol=teacher.protocol,
             names=list(outputs),
@@ -100,17 +104,29 @@ def distill(
     return Distillation(student, evaluation, bool(held_out))
 
 
-def _unlabelled_cases(source: Path, teacher: Model, dataset: Dataset, folder: Path) -> list[TrainingCase]:
+def _narrowed(plans: Plans, width: int) -> Plans:
+    configurations = {}
+    for name in plans.configurations:
+        configuration = plans.configuration(name)
+        architecture = Architecture.model_validate(narrowed(configuration.architecture.to_dict(), width))
+        configurations[name] = configuration.changed(architecture=architecture)
+    return plans.with_configurations(configurations)
+
+
+def _unlabelled_cases(source: Path, teacher: Model, dataset: Dataset, folder: Path) -> dict[str, TrainingCase]:
+    """By the digest of their scan."""
     scans = find_scans(source, Options())
 
-    def prepare(scan: CaseSource) -> TrainingCase:
-        ct = scan.ct()
-        ct = ct.on(ct.grid.even(), outside=AIR_HU)
-        if reason := other_site_by_shape(body := body_mask(ct), teacher):
+    def prepare(scan: CaseSource) -> tuple[str, TrainingCase]:
+        ct = scan.ct().evened()
+        body = body_mask(ct)
+        reason = other_site_by_shape(body, teacher)
+        if reason:
             raise InputError(f"It seems to show another body site: {reason}.")
         image = Segmenter(teacher).prepare(teacher.coarse, ct, body.padded_box(BODY_MARGIN_MM))
-        nothing, stem = np.zeros(image.grid.shape, np.uint8), folder / f"unlabelled_{scans.index(scan)}"
-        return TrainingCase.write(stem, image, nothing, body, dataset.info, teacher.protocol.names)
+        nothing = np.zeros(image.grid.shape, np.uint8)
+        stem = folder / f"unlabelled_{scans.index(scan)}"
+        return scan_digest(ct), TrainingCase.write(stem, image, nothing, body, dataset.info, teacher.protocol.names)
 
     cases = []
     for scan, case in each(prepare, scans, "Reading unlabelled CTs"):
@@ -118,23 +134,4 @@ def _unlabelled_cases(source: Path, teacher: Model, dataset: Dataset, folder: Pa
             log.warning("%s is left out. %s", scan.name, case)
         else:
             cases.append(case)
-    return cases
-
-
-def _learn_from(teacher: Model, extra: list[TrainingCase], trainer: MaskedTrainer) -> None:
-    """The folds take turns to teach, which on average is the ensemble, at the cost of one."""
-    fine = teacher.fine if trainer.configuration_name == REFINE_CONFIGURATION else None
-    networks = map(for_prediction, (fine or teacher.coarse).networks())
-    turns = itertools.cycle([n.to(trainer.device, memory_format=torch.channels_last_3d) for n in networks])  # type: ignore[call-overload]
-    outputs = [teacher.protocol.names.index(name) for name in trainer.names]
-
-    @torch.no_grad()
-    def teach(batch: Batch) -> Batch:
-        with trainer.mixed_precision(batch["data"]):
-            belief = next(turns)(batch["data"])[:, outputs].float().sigmoid()
-        target = torch.lerp(belief, batch["target"].float(), CONTOUR_SHARE * batch["mask"])
-        return Batch(data=batch["data"], target=target, mask=torch.ones_like(batch["mask"]))
-
-    trainer.recipe = trainer.recipe.model_copy(update={"optimiser": "muon"})
-    trainer.optimizer, _ = trainer.configure_optimizers()
-    trainer.teach, trainer.extra_cases = teach, [] if fine else extra
+    return dict(cases)

@@ -1,19 +1,9 @@
-"""The second paper's training."""
-
-from typing import Any, ClassVar
+"""``nnUNetv2_train -tr ResUNet3DTrainer``."""
 
 from nnunet_pelvic.trainers.base import MaskedTrainer
-from nnunet_pelvic.trainers.losses import Loss, weighted_cross_entropy
 
 
 class ResUNet3DTrainer(MaskedTrainer):
-    """ResUNet3D with weighted cross-entropy, Adam with weight decay, and linear decay over the second half."""
+    """Trains the second paper's ResUNet3D."""
 
     network_name = "resunet3d"
-    adam: ClassVar[dict[str, Any]] = {"betas": (0.9, 0.999), "weight_decay": 5e-4}
-
-    def criterion(self) -> Loss:
-        return weighted_cross_entropy
-
-    def decay(self, progress: float) -> float:
-        return min(1.0, 2 * (1 - progress))

@@ -1,8 +1,9 @@
-"""Scores a fold's held-out patients, each structure only on the slices where it was contoured."""
+"""Scores a fold's held-out patients, each structure only on the slices where it is known."""
 
 import copy
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,27 @@ from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.model.islands import GAINS_FILE, stray_voxels
+from nnunet_pelvic.model.provenance import DATASET_FILE
 from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Tiler
 from nnunet_pelvic.model.torch_backend import TorchEnsemble, for_prediction
 from nnunet_pelvic.structures.annotation import Range, annotated_ranges
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.trainers.data.cases import canonical_image
+from nnunet_pelvic.trainers.preparation import LABELS
 
 
-def overlap(found: Mask, truth: Mask, known: Range) -> dict[str, float]:
-    """Counts under nnU-Net's names. `truth` must not be empty."""
+def overlap(found: Mask, truth: Mask, known: Range, skipped: Collection[int] = ()) -> dict[str, float]:
+    """Counts under nnU-Net's names. Where neither has a voxel, Dice is NaN."""
     box = Mask.union([found, truth]).box
     slices = np.arange(box[0].start, box[0].stop)
-    a, b = (mask.within(box)[(slices >= known[0]) & (slices <= known[1])] for mask in (found, truth))
-    both, predicted, reference = (int(np.count_nonzero(voxels)) for voxels in (a & b, a, b))
-    dice = 2 * both / (predicted + reference) if predicted + reference else np.nan
-    return {"Dice": dice, "TP": both, "FP": predicted - both, "FN": reference - both}
+    is_scored = (slices >= known[0]) & (slices <= known[1]) & ~np.isin(slices, list(skipped))
+    predicted = found.within(box)[is_scored]
+    reference = truth.within(box)[is_scored]
+    both = int(np.count_nonzero(predicted & reference))
+    extra = int(np.count_nonzero(predicted)) - both
+    missed = int(np.count_nonzero(reference)) - both
+    dice = 2 * both / (2 * both + extra + missed) if both + extra + missed else np.nan
+    return {"Dice": dice, "TP": both, "FP": extra, "FN": missed}
 
 
 def _export(
@@ -56,48 +63,60 @@ def _export(
     )
 
 
-def validate(trainer: Any, *, save_probabilities: bool, deadline: float | None = None) -> dict[str, float]:
+def _score(trainer: Any, case: str, prediction: Path) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
+    """Each known structure's counts, and the Dice that it gains when its islands are removed."""
+    info, recorded = trainer.info, trainer.info.cases[case]
+    found = decode(read_volume(prediction), info)
+    truth = decode(read_volume(Path(trainer.preprocessed_dataset_folder_base, LABELS, prediction.name)), info)
+    extents = {name: (mask.box[0].start, mask.box[0].stop - 1) for name, mask in truth.items() if not mask.empty}
+    ranges = annotated_ranges(info.protocol, extents, recorded.unknown, recorded.absent)
+    counts, gains = {}, {}
+    for name in trainer.names:
+        is_contoured = name in extents and name not in recorded.unknown
+        is_invented = name in recorded.absent and not found[name].empty
+        if not (is_contoured or is_invented):
+            continue
+        mask, skipped = found[name], recorded.skipped.get(name, ())
+        counts[name] = overlap(mask, truth[name], ranges[name], skipped)
+        if not mask.empty:
+            kept = Mask.from_array(mask.voxels & ~stray_voxels(mask.voxels, mask.grid.spacing), mask.grid, mask.start)
+            gains[name] = overlap(kept, truth[name], ranges[name], skipped)["Dice"] - counts[name]["Dice"]
+    return counts, gains
+
+
+def validate(trainer: Any, *, save_probabilities: bool) -> dict[str, float]:
     """Write nnU-Net's ``validation`` folder, and what removing islands gains. Returns each structure's mean DSC.
 
-    After the `deadline`, by `time.monotonic`, no further patient is begun.
+    A contour of an absent organ scores 0. After the run's deadline, no further patient is begun.
     """
-    info, folder = trainer.info, Path(trainer.output_folder, "validation")
+    info, folder, deadline = trainer.info, Path(trainer.output_folder, "validation"), trainer.run.deadline
     folder.mkdir(exist_ok=True)
-    write_json(folder / "dataset.json", trainer.dataset_json)
+    write_json(folder / DATASET_FILE, trainer.dataset_json)
     _, held_out = trainer.do_split()
-    dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
+    dataset = trainer.open_dataset()
     patch, forward = trainer.configuration_manager.patch_size, trainer.plans_manager.transpose_forward
-    ensemble = TorchEnsemble([for_prediction(copy.deepcopy(trainer.module))], patch, forward, trainer.device)
+    ensemble = TorchEnsemble([for_prediction(copy.deepcopy(trainer.network))], patch, forward, trainer.device)
     per_case: list[dict[str, Any]] = []
-    scores, gains = defaultdict(list), defaultdict(list)
+    scores, all_gains = defaultdict(list), defaultdict(list)
     for case in held_out:
         if per_case and deadline is not None and time.monotonic() > deadline:
             trainer.print_to_log_file(f"Time is up: {len(per_case)} of {len(held_out)} held-out patients were scored.")
             break
         _export(trainer, ensemble, dataset, case, folder / case, save_probabilities)
-        files = [
-            where / f"{case}.nii.gz"
-            for where in (folder, Path(trainer.preprocessed_dataset_folder_base, "gt_segmentations"))
-        ]
-        found, truth = (decode(read_volume(file), info) for file in files)
-        extents = {name: (mask.box[0].start, mask.box[0].stop - 1) for name, mask in truth.items() if not mask.empty}
-        ranges, metrics = annotated_ranges(info.protocol, extents, info.cases[case].unknown), {}
-        for name in set(trainer.names) & set(extents) - set(info.cases[case].unknown):
-            mask = found[name]
-            metrics[tuple(info.region(name))] = plain = overlap(mask, truth[name], ranges[name])
-            scores[name].append(plain["Dice"])
-            if not mask.empty:
-                kept = Mask.from_array(
-                    mask.voxels & ~stray_voxels(mask.voxels, mask.grid.spacing), mask.grid, mask.start
-                )
-                gains[name].append(overlap(kept, truth[name], ranges[name])["Dice"] - plain["Dice"])
-        per_case.append({"prediction_file": files[0].name, "reference_file": files[1].name, "metrics": metrics})
+        file = f"{case}.nii.gz"
+        counts, gains = _score(trainer, case, folder / file)
+        for name in counts:
+            scores[name].append(counts[name]["Dice"])
+        for name in gains:
+            all_gains[name].append(gains[name])
+        metrics = {tuple(info.region(name)): counts[name] for name in counts}
+        per_case.append({"prediction_file": file, "reference_file": file, "metrics": metrics})
     means = {name: float(np.nanmean(scores[name])) for name in trainer.names if scores[name]}
     summary = {
         "metric_per_case": per_case,
         "mean": {tuple(info.region(name)): {"Dice": dice} for name, dice in means.items()},
         "foreground_mean": {"Dice": float(np.mean(list(means.values()))) if means else None},
     }
+    write_json(folder / GAINS_FILE, {name: float(np.nansum(values)) for name, values in all_gains.items()})
     save_summary_json(summary, str(folder / "summary.json"))
-    write_json(folder / GAINS_FILE, {name: float(np.nansum(values)) for name, values in gains.items()})
     return means

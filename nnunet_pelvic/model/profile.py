@@ -13,6 +13,7 @@ from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.protocol import Protocol
 
+FORMAT_VERSION = 1
 PROFILE_FILE = "profile.json"
 ONE_PIECE_SHARE = 0.97  # of a structure's voxels in its largest piece
 ONE_PIECE_CASES = 0.85  # of the training cases

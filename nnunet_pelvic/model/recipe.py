@@ -10,6 +10,7 @@ Size = Literal["full", "paper", "small"]
 PLANS_VERSION = 2
 SMALL_FEATURES = (16, 32, 64, 128)
 SMALL_EPOCHS = 8
+DECAY_POWER = 0.9
 
 
 class ResolvedRecipe(Table):
@@ -22,7 +23,10 @@ class ResolvedRecipe(Table):
     structure_masks: bool
     output_bias: bool
     frozen_norm_share: float
+    loss: Literal["dice-entropy", "weighted-entropy"]
     optimiser: Optimiser
+    adam_decay: float
+    rate_decay: Literal["polynomial", "second-half"]
     entropy_weight: float
     learning_rate: float
     epochs: int
@@ -39,6 +43,12 @@ class ResolvedRecipe(Table):
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    def rate_share(self, progress: float) -> float:
+        """The share of the learning rate that is left when `progress`, from 0 to 1, of the run is done."""
+        if self.rate_decay == "second-half":
+            return min(1.0, 2 * (1 - progress))
+        return (1 - progress) ** DECAY_POWER
+
 
 _BOTH_PAPERS: dict[str, Any] = {
     "foreground_share": 0.8,
@@ -53,6 +63,9 @@ PAPERS: dict[Network, dict[str, Any]] = {
         **_BOTH_PAPERS,
         "features": (32, 64, 128, 256, 320, 320),
         "deep_supervision": True,
+        "loss": "dice-entropy",
+        "adam_decay": 0.0,
+        "rate_decay": "polynomial",
         "learning_rate": 0.01,
         "epochs": 1000,
         "rotation_degrees": 15.0,
@@ -64,6 +77,9 @@ PAPERS: dict[Network, dict[str, Any]] = {
         **_BOTH_PAPERS,
         "features": (64, 128, 256, 512, 512),
         "deep_supervision": False,
+        "loss": "weighted-entropy",
+        "adam_decay": 5e-4,
+        "rate_decay": "second-half",
         "learning_rate": 0.002,
         "epochs": 300,
         "rotation_degrees": 0.0,
@@ -84,7 +100,8 @@ def resolve(recipe: Recipe, size: Size, plans_version: int = PLANS_VERSION) -> R
 
     Plans keep the recipe of their format version, so a fold that an earlier release began ends as it would have.
     """
-    stated = recipe.at(size).model_dump(include=set(ResolvedRecipe.model_fields), exclude_none=True)
+    for_size = recipe if (size, plans_version) == ("small", 1) else recipe.at(size)
+    stated = for_size.model_dump(include=set(ResolvedRecipe.model_fields), exclude_none=True)
     paper = PAPERS[recipe.network]
     if size == "paper":
         values = paper | stated

@@ -1,27 +1,78 @@
 """Networks run by torch, on a GPU if there is one."""
 
+import logging
+import os
+import shutil
+import subprocess
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import shape3
 from nnunet_pelvic.networks.pelvic_unet import Decoder
 
+log = logging.getLogger(__name__)
+
+SLURM_GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The device of that name, or the best one."""
+    """The device of that name, or the best one that works. A job that has reserved a GPU never gets the CPU."""
+    if name is not None:
+        problem = device_problem(name)
+        if problem:
+            raise InputError(f"Device {name!r} cannot be used: {problem}. Give --device cpu, or one that works.")
+        return torch.device(name)
+    is_reserved = any(os.environ.get(variable) for variable in SLURM_GPU_VARIABLES)
+    if not is_reserved and not has_gpu():
+        return torch.device("cpu")
+    problem = device_problem("cuda")
+    if not problem:
+        return torch.device("cuda")
+    if is_reserved:
+        raise InputError(f"This job has reserved a GPU, but {problem}. Or ask for no GPU, and give --device cpu.")
+    _warn_once(f"The GPU is not used, since {problem}.")
+    return torch.device("cpu")
+
+
+def has_gpu() -> bool:
+    """Whether this process is meant to see an NVIDIA GPU, whether or not torch can use it."""
+    if torch.cuda.is_available():
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return False
+    return "GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+
+
+def device_problem(name: str) -> str | None:
+    """Why a convolution does not run there. Memory alone can be had on a GPU that torch has no kernels for."""
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Device {name!r} cannot be used here. Leave --device out, or give cpu or cuda.") from error
-    return device
+        ones = torch.ones((1, 4, 3, 3, 3), device=name)
+        functional.conv3d(ones, ones).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        if not name.startswith("cuda"):
+            return cause
+        if "out of memory" in cause:
+            return "its memory is full; close other programs on it"
+        return (
+            f"torch {torch.__version__} fails on it ({cause}); install the build of torch for this card and driver "
+            "from pytorch.org"
+        )
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def for_prediction(network: nn.Module) -> nn.Module:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.structures.recipe import Recipe
+from nnunet_pelvic.structures.recipe import Network
 
 CLASSES = {
     "pelvic-unet": "nnunet_pelvic.networks.pelvic_unet.PelvicUNet",
@@ -15,10 +15,29 @@ ATTENTION_GROUPS = 16
 OUTPUT_BIAS = -4.0
 
 
+class Design(Protocol):
+    """What a recipe says of its network."""
+
+    @property
+    def network(self) -> Network: ...
+    @property
+    def shuffle_attention(self) -> bool: ...
+    @property
+    def output_bias(self) -> bool: ...
+
+
 def describe(
-    recipe: Recipe, features: Sequence[int], kernel_sizes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]
+    recipe: Design,
+    features: Sequence[int],
+    kernel_sizes: Sequence[Sequence[int]],
+    strides: Sequence[Sequence[int]],
+    padding: float = 0.0,
 ) -> dict[str, Any]:
-    """The recipe's network, with as many levels as both `features` and `strides` provide for."""
+    """The recipe's network, with as many levels as both `features` and `strides` provide for.
+
+    Args:
+        padding: The standardised intensity that the plans store as zero.
+    """
     levels = min(len(features), len(strides))
     arguments: dict[str, Any] = {
         "features_per_stage": list(features[:levels]),
@@ -26,6 +45,8 @@ def describe(
         "strides": [list(map(int, stride)) for stride in strides[:levels]],
         "output_bias": OUTPUT_BIAS if recipe.output_bias else None,
     }
+    if padding:
+        arguments["input_offset"] = padding
     if recipe.network == "pelvic-unet":
         arguments["attention_groups"] = _groups(features[:levels]) if recipe.shuffle_attention else None
     return {"network_class_name": CLASSES[recipe.network], "arch_kwargs": arguments, "_kw_requires_import": []}

@@ -64,6 +64,7 @@ class PelvicUNet(nn.Module):
         strides: The max pooling before each level.
         attention_groups: G of shuffle attention, or None for plain skip connections.
         output_bias: Where the heads' biases start, or None for heads without.
+        input_offset: Added to the input. nnU-Net pads with zeros, so this is the intensity that padding stands for.
     """
 
     def __init__(
@@ -76,9 +77,11 @@ class PelvicUNet(nn.Module):
         strides: Sequence[Sequence[int]] = ((1, 1, 1), (1, 2, 2), *[(2, 2, 2)] * 4),
         attention_groups: int | None = 16,
         output_bias: float | None = None,
+        input_offset: float = 0.0,
         deep_supervision: bool = False,
     ) -> None:
         super().__init__()
+        self.input_offset = input_offset
         *skips, bottleneck = features_per_stage
         widths = zip([input_channels, *skips], [*skips, bottleneck], [*skips, skips[-1]], strict=True)
         self.encoder = nn.ModuleList(
@@ -91,6 +94,7 @@ class PelvicUNet(nn.Module):
         initialise(self, output_bias)
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
+        x = x + self.input_offset
         skips = []
         for level in self.encoder:
             x = level(x)

@@ -21,9 +21,11 @@ class ResUNet3D(nn.Module):
         kernel_sizes: Sequence[Sequence[int]],
         strides: Sequence[Sequence[int]],
         output_bias: float | None = None,
+        input_offset: float = 0.0,
         deep_supervision: bool = False,
     ) -> None:
         super().__init__()
+        self.input_offset = input_offset
         encoder = ResidualEncoder(
             input_channels,
             len(features_per_stage),
@@ -42,4 +44,4 @@ class ResUNet3D(nn.Module):
         initialise(self, output_bias)
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
-        return self.decoder(self.decoder.encoder(x))
+        return self.decoder(self.decoder.encoder(x + self.input_offset))

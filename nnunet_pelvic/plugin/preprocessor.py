@@ -18,7 +18,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from nnunetv2.utilities.utils import get_filenames_of_train_images_and_targets
 from numpy.typing import NDArray
 
-from nnunet_pelvic import paths
+from nnunet_pelvic import internals, paths
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import output_folder, write_json
 from nnunet_pelvic.geometry.resample import resize_positions, sample_axes
@@ -113,7 +113,7 @@ class PelvicPreprocessor(DefaultPreprocessor):
         if seg is not None:
             seg = resized(Volume(seg[0], body.grid).crop(box), image.grid.shape, order=0).array[None]
             regions = plans_manager.get_label_manager(dataset_json).foreground_regions
-            properties["class_locations"] = self._sample_foreground_locations(seg, regions)  # for stock trainers
+            properties["class_locations"] = internals.sample_foreground_locations(seg, regions)  # for stock trainers
         return image.array[None], seg, properties
 
     def run(

@@ -192,7 +192,8 @@ class Protocol(Table):
         if self.refine:
             _require_known("refine.structures", self.refine.structures, self.names)
             _require_known("refine.landmarks", self.refine.landmarks, self.names)
-        if "left-right" in (self.recipe.mirror or ()) and self.has_sides:
+        mirrored = (*(self.recipe.mirror or ()), *(self.recipe.at("paper").mirror or ()))
+        if "left-right" in mirrored and self.has_sides:
             sided = [spec.name for spec in self.structures if spec.side] or self.pairs[0]
             raise ValueError(
                 f'recipe.mirror has "left-right", which would confuse the sides of {", ".join(sided)}; remove it'

@@ -10,6 +10,18 @@ Network = Literal["pelvic-unet", "resunet3d"]
 Optimiser = Literal["adam", "muon"]
 Mirror = Literal["superior-inferior", "left-right"]
 
+_FIRST_PAPER = {
+    "clip_percentiles": (5, 95),
+    "output_bias": False,
+    "frozen_norm_share": 0,
+    "foreground_share": 0.33,
+    "learning_rate": 0.01,
+    "rotation_degrees": 15,
+    "scale": (0.85, 1.25),
+    "gamma": (0.7, 1.5),
+    "mirror": ("superior-inferior", "left-right"),
+}
+
 
 class RecipeKeys(Table):
     """Triples are in the order superior-inferior, anterior-posterior, left-right."""
@@ -71,12 +83,20 @@ class Recipe(RecipeKeys):
 
     def at(self, size: str) -> Self:
         """All that is stated for this size."""
-        if size != "paper" or self.paper is None:
+        if size != "paper":
+            return self._without_the_first_papers_keys()
+        if self.paper is None:
             return self
         papers = self.paper.model_dump(exclude_none=True)
         if self.paper.clip_percentiles or self.paper.window_hu:  # either replaces the other
             papers = {"clip_percentiles": None, "window_hu": None} | papers
         return self.model_copy(update=papers)
+
+    def _without_the_first_papers_keys(self) -> Self:
+        """Stored copies of the protocol ``pelvis`` may hold its ``[recipe.paper]`` in ``[recipe]`` itself."""
+        if any(getattr(self, key) != value for key, value in _FIRST_PAPER.items()):
+            return self
+        return self.model_copy(update={key: Recipe.model_fields[key].default for key in _FIRST_PAPER})
 
 
 class Refinement(Table):

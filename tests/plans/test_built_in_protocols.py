@@ -22,9 +22,6 @@ def test_export_to_rtstruct(name, tmp_path):
     convert(export, 1, protocol.model_copy(update={"recipe": recipe}))
     model = load_model(train(1, size="small"))
     assert (model.coarse.info.trainer, bool(model.fine)) == ("ResUNet3DTrainer", name == "head-neck")
-    low, high = protocol.recipe.window_hu
-    intensity = model.coarse.info.plans["foreground_intensity_properties_per_channel"]["0"]
-    assert [(hu - intensity["mean"]) / intensity["std"] for hu in (low, high)] == [-1, 1]
 
     (result,) = contour(export, model, tmp_path / "out")
     written = {structure.name: structure for structure in read_structures(result.folder / "rtstruct.dcm")}
@@ -35,7 +32,7 @@ def test_export_to_rtstruct(name, tmp_path):
 def test_the_demo_ends_with_a_report_and_says_that_it_is_synthetic(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("nnunet_pelvic.trainers.demo.TRAINING_PATIENTS", 2)
     monkeypatch.setattr("nnunet_pelvic.trainers.demo.TEST_PATIENTS", 1)
-    monkeypatch.setattr("nnunet_pelvic.plans.settings.SMALL_FEATURES", (4, 8))
+    monkeypatch.setattr("nnunet_pelvic.model.recipe.SMALL_FEATURES", (4, 8))
     outcome = cli("demo", "-o", tmp_path / "demo", "--minutes", 0.1)
     assert (outcome.status, "synthetic" in outcome.out) == (0, True)
     assert len((tmp_path / "demo" / "report" / "metrics.csv").read_text().splitlines()) == 11

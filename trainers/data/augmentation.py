@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nnunet_pelvic.structures.recipe import Recipe
+from nnunet_pelvic.model.recipe import ResolvedRecipe
 
 # The papers give ranges but no probabilities; the first three are nnU-Net's.
 P_ROTATION, P_SCALE, P_GAMMA, P_ELASTIC, P_MIRROR = 0.2, 0.2, 0.3, 0.5, 0.5
@@ -46,7 +46,7 @@ class Deformation:
     def draw(
         cls,
         random: np.random.Generator,
-        recipe: Recipe | None,
+        recipe: ResolvedRecipe | None,
         patch: NDArray,
         spacing: NDArray,
         ends: tuple[bool, bool],

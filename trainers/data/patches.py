@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from nnunet_pelvic.geometry.grid import box_between
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
-from nnunet_pelvic.structures.recipe import Recipe
+from nnunet_pelvic.model.recipe import ResolvedRecipe
 from nnunet_pelvic.trainers.data.augmentation import P_MIRROR, Deformation
 from nnunet_pelvic.trainers.data.cases import TrainingCase
 from nnunet_pelvic.trainers.data.symmetry import mirror_twins
@@ -59,7 +59,7 @@ class Patches:
         self,
         cases: Sequence[TrainingCase],
         info: DatasetInfo,
-        recipe: Recipe,
+        recipe: ResolvedRecipe,
         *,
         names: Sequence[str],
         patch: ArrayLike,
