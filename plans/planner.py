@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.networks.architecture import describe
 from nnunet_pelvic.model.plans import CONFIGURATION
 from nnunet_pelvic.model.recipe import PLANS_VERSION, Size, resolve
+from nnunet_pelvic.networks.architecture import describe
 from nnunet_pelvic.plans.survey import Survey, refined_codes, survey_dataset
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION, REFINE_MARGIN_MM
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo

@@ -1,14 +1,11 @@
 """Trains one narrow network to do what a fold ensemble does."""
 
-import itertools
 import logging
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.find import CaseSource
@@ -16,26 +13,22 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.evaluate import evaluate
 from nnunet_pelvic.evaluation.results import Evaluation
 from nnunet_pelvic.geometry.body import body_mask
-from nnunet_pelvic.geometry.volume import AIR_HU
+from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.inference.contour import Options, contour, find_scans
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.quality import other_site_by_shape
 from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.model.torch_backend import for_prediction
-from nnunet_pelvic.model.trained import Model
-from nnunet_pelvic.networks.architecture import narrowed
-from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_CONFIGURATION
-from nnunet_pelvic.trainers.base import MaskedTrainer
-from nnunet_pelvic.trainers.data.cases import TrainingCase
-from nnunet_pelvic.trainers.data.patches import Batch
-from nnunet_pelvic.trainers.preparation import Dataset
-from nnunet_pelvic.trainers.train import run_plans
-from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.model.folds import ALL
 from nnunet_pelvic.model.plans import Architecture, Plans
 from nnunet_pelvic.model.provenance import same_dataset
+from nnunet_pelvic.model.trained import Model
+from nnunet_pelvic.networks.architecture import narrowed
+from nnunet_pelvic.preprocessing import BODY_MARGIN_MM
 from nnunet_pelvic.scratch import scratch_folder
+from nnunet_pelvic.trainers.data.cases import TrainingCase
+from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.run import Run
+from nnunet_pelvic.trainers.train import run_plans
 from nnunet_pelvic.work import each
 
 log = logging.getLogger(__name__)
@@ -87,7 +80,9 @@ def distill(
         seen = tuple(sorted({*plans.ours.inherited_scans, *extra}))
         plans = plans.changed(origin=plans.ours.changed(inherited_scans=seen))
         run = Run(teacher=Path(model).absolute(), unlabelled=tuple(extra.values()))
-        student = run_plans(dataset, plans, [ALL], run, minutes=minutes, began=began, device=device, overwrite=overwrite)
+        student = run_plans(
+            dataset, plans, [ALL], run, minutes=minutes, began=began, device=device, overwrite=overwrite
+        )
         outputs = {"ensemble": teacher, "student": load_model(student)}
         for name, contender in outputs.items():
             contour(patients, contender, scratch / name, options, only=compared)

@@ -49,7 +49,9 @@ class FoldJob:
     def trainer(self) -> MaskedTrainer:
         dataset_json = read_json(self.preprocessed / DATASET_FILE)
         device = choose_device(self.device)
-        return trainer_for(self.plans).for_run(self.run, self.plans, self.configuration, self.fold, dataset_json, device)
+        return trainer_for(self.plans).for_run(
+            self.run, self.plans, self.configuration, self.fold, dataset_json, device
+        )
 
     def __call__(self) -> None:
         torch.backends.cudnn.benchmark = True

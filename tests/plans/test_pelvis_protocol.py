@@ -28,7 +28,7 @@ def dataset(tmp_path, patient):
 
 
 def test_plans_and_trainer_follow_the_paper(dataset):
-    plans = dataset.plan("paper")
+    plans = dataset.plan("paper").to_dict()
     configuration = plans["configurations"]["3d_fullres"]
     assert [configuration[key] for key in ("spacing", "patch_size", "batch_size")] == [[3, 1, 1], [80, 160, 160], 2]
     ct, labels = (read_volume(next((dataset.raw / part).iterdir())).array for part in ("imagesTr", "labelsTr"))
@@ -48,7 +48,7 @@ def test_plans_and_trainer_follow_the_paper(dataset):
 
 @pytest.mark.parametrize("save_probabilities", [False, True])
 def test_perfect_logits_give_all_ten_structures_back(dataset, patient, tmp_path, save_probabilities):
-    plans = dataset.plan("paper")
+    plans = dataset.plan("paper").to_dict()
     plans["configurations"]["3d_fullres"]["spacing"] = list(patient.ct.grid.spacing)
     manager = PlansManager(plans)
     configuration = manager.get_configuration("3d_fullres")

@@ -6,6 +6,7 @@ import torch
 
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.model.recipe import resolve
 from nnunet_pelvic.structures.annotation import annotated_ranges
 from nnunet_pelvic.structures.codes import code_table
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
@@ -21,6 +22,12 @@ GRID = Grid((12, 16, 20), (3.0, 2.0, 2.0))
 LEFT, RIGHT, BALLS, TUBE = range(4)
 
 
+def only(**keys):
+    """A recipe with no other augmentation than this."""
+    nothing = {"rotation_degrees": 0, "scale": (1, 1), "gamma": (1, 1), "foreground_share": 0}
+    return resolve(Recipe(**nothing | keys), "paper")
+
+
 def stream(folder, *, top=6, unknown=(), recipe=None, patch=GRID.shape, forward=(0, 1, 2)):
     """The image holds each voxel's code + 1, so that it shows where the labels must be."""
     codes, body = np.zeros(GRID.shape, np.uint8), np.zeros(GRID.shape, bool)
@@ -31,7 +38,7 @@ def stream(folder, *, top=6, unknown=(), recipe=None, patch=GRID.shape, forward=
         folder / "case", Volume(codes + 1.0, GRID), codes, Mask.from_array(body, GRID), INFO, unknown
     )
     return Patches(
-        [case], INFO, recipe or Recipe(), names=PROTOCOL.names, patch=np.take(patch, forward),
+        [case], INFO, recipe or only(), names=PROTOCOL.names, patch=np.take(patch, forward),
         spacing=np.take(GRID.spacing, forward), batch_size=1, device=torch.device("cpu"), forward=forward, seed=0,
     ), body  # fmt: skip
 
@@ -60,7 +67,7 @@ def test_padding_is_zero_and_leaves_every_loss(tmp_path):
 
 
 def test_transposed_plans_get_the_same_patches_transposed(tmp_path):
-    recipe = Recipe(rotation_degrees=15, scale=(0.85, 1.25), mirror=("superior-inferior",))
+    recipe = only(rotation_degrees=15, scale=(0.85, 1.25), mirror=("superior-inferior",))
     plain, turned = stream(tmp_path, recipe=recipe)[0], stream(tmp_path, recipe=recipe, forward=(1, 2, 0))[0]
     for _ in range(8):
         a, b = next(plain), next(turned)
@@ -68,7 +75,7 @@ def test_transposed_plans_get_the_same_patches_transposed(tmp_path):
 
 
 def test_augmentation_moves_image_target_and_mask_together(tmp_path):
-    recipe = Recipe(rotation_degrees=15, scale=(0.85, 1.25), mirror=("superior-inferior", "left-right"))
+    recipe = only(rotation_degrees=15, scale=(0.85, 1.25), mirror=("superior-inferior", "left-right"))
     patches, tops = stream(tmp_path, recipe=recipe)[0], set()
     for _ in range(30):
         batch = next(patches)
@@ -106,8 +113,8 @@ def test_a_union_is_known_only_as_far_as_its_contoured_parts_are(unknown, top):
     assert (ranges["Bowel"], ranges["Bladder"]) == ((-math.inf, top), (-math.inf, math.inf))
 
 
-def sided_stream(folder, right_columns, tube_columns, protocol=PROTOCOL):
-    """Two cases, the second without its right ball. The image rises towards the patient's left."""
+def sided_stream(folder, right_columns, tube_columns, protocol=PROTOCOL, sloping=1):
+    """Two cases, the second without its right ball. The first `sloping` slices rise towards the patient's left."""
     names = protocol.names
     info = DatasetInfo(digest="", protocol=protocol, codes=code_table(protocol), cases={})
     body, cases = Mask.from_array(np.ones(GRID.shape, bool), GRID), []
@@ -116,10 +123,11 @@ def sided_stream(folder, right_columns, tube_columns, protocol=PROTOCOL):
         codes[2:6, 4:8, 15:19] = info.codes.index((names[0], "Balls"))
         codes[2:6, 4:8, right_columns] = 0 if unknown else info.codes.index((names[1], "Balls"))
         codes[3:9, 9:13, tube_columns] = info.codes.index(("Tube",))
-        image = Volume(np.indices(GRID.shape)[2] + 1.0, GRID)
+        z, _, x = np.indices(GRID.shape)
+        image = Volume(1.0 + x * (z < sloping), GRID)
         cases.append(TrainingCase.write(folder / f"case{len(unknown)}", image, codes, body, info, unknown))
     patches = Patches(
-        cases, info, Recipe(swap_sides=True), names=names, patch=GRID.shape, spacing=(3, 2, 4), batch_size=24,
+        cases, info, only(swap_sides=True), names=names, patch=GRID.shape, spacing=(3, 2, 4), batch_size=24,
         device=torch.device("cpu"), seed=0,
     )  # fmt: skip
     batch = next(patches)
@@ -137,6 +145,10 @@ def test_a_mirrored_patch_has_left_on_the_left_and_the_masks_go_along(tmp_path):
 
 def test_anatomy_that_is_not_symmetric_is_not_mirrored(tmp_path):
     assert not sided_stream(tmp_path, slice(1, 5), slice(13, 19))[1].any()
+
+
+def test_a_pair_that_looks_different_is_not_mirrored(tmp_path):
+    assert not sided_stream(tmp_path, slice(1, 5), slice(8, 12), sloping=12)[1].any()
 
 
 def test_a_pair_whose_names_hide_their_sides_is_not_mirrored(tmp_path):

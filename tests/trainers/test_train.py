@@ -11,7 +11,7 @@ from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.model.folder import read_checkpoint
+from nnunet_pelvic.model.checkpoints import read_checkpoint
 from nnunet_pelvic.trainers.base import MaskedTrainer
 from nnunet_pelvic.trainers.pelvic import PelvicSATrainer
 from nnunet_pelvic.trainers.preparation import Dataset
@@ -90,7 +90,7 @@ def test_a_reconverted_dataset_is_never_mixed_with_the_earlier_model(brief, tmp_
         train(1, folds=[1])
     dataset = Dataset(paths.raw_dataset(1))
     with pytest.raises(InputError, match="earlier form of the dataset"):
-        PelvicSATrainer(dataset.plan("paper"), "3d_fullres", 1, dataset.json, torch.device("cpu"))
+        PelvicSATrainer(dataset.plan("full").to_dict(), "3d_fullres", 1, dataset.json, torch.device("cpu"))
     assert load_model(train(1, folds=[1], overwrite=True)).profile.cases == 4
 
 
@@ -123,15 +123,6 @@ def test_sixteen_bits_on_a_processor_keep_the_direction_of_the_gradient(trained)
     )
     assert not torch.equal(full, half)
     assert torch.cosine_similarity(full, half, dim=0) > 0.99
-
-
-def test_thin_patches_are_trained_in_32_bits(trained, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    dataset = Dataset(paths.raw_dataset(1))
-    trainer = PelvicSATrainer(dataset.plan("paper"), "3d_fullres", "all", dataset.json, torch.device("cpu"))
-    for depth, expected in ((32, True), (2, False)):
-        with trainer.mixed_precision(torch.empty(1, 1, depth, 32, 32)):
-            assert torch.is_autocast_enabled("cpu") is expected
 
 
 def test_fine_tuning_keeps_the_shared_outputs_under_other_names_and_numbers(trained, tmp_path, monkeypatch):

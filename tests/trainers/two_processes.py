@@ -7,25 +7,26 @@ from unittest.mock import patch
 import torch
 from torch import distributed
 
-from nnunet_pelvic import paths
-from nnunet_pelvic.trainers.pelvic import PelvicSATrainer
+from nnunet_pelvic import internals, paths
+from nnunet_pelvic.trainers.jobs import FoldJob
 from nnunet_pelvic.trainers.preparation import Dataset
+from nnunet_pelvic.trainers.run import Run
 
 
 def gradients(rank: int, processes: int, *, bfloat16: bool = False) -> dict[str, torch.Tensor]:
     dataset = Dataset(paths.raw_dataset(1))
-    trainer = PelvicSATrainer(dataset.plan("paper"), "3d_fullres", "all", dataset.json, torch.device("cpu"))
+    trainer = FoldJob(dataset.plan("full"), dataset.preprocessed, "3d_fullres", "all", "cpu", Run(seconds=1)).trainer()
     torch.manual_seed(0)
-    trainer.initialize()
+    with patch.object(internals, "processor_has_bfloat16", return_value=bfloat16):
+        trainer.initialize()
     trainer.network.eval()  # SyncBatchNorm needs GPUs
     shape = (2, 4, 16, 24, 24)
     batch = {"data": torch.randn(shape)[:, :1], "target": torch.rand(shape) > 0.8, "mask": torch.rand(shape) > 0.2}
     batch["mask"][0, 1] = False  # the processes have unequal shares of the supervised voxels
-    with patch.object(torch.cpu, "_is_avx512_bf16_supported", return_value=bfloat16):
-        trainer.train_step({key: value.chunk(processes)[rank] for key, value in batch.items()})
-    found = {name: parameter.grad.clone() for name, parameter in trainer.module.named_parameters()}
+    trainer.learner.optimiser.step = lambda: None  # Muon would use up the gradients
+    trainer.train_step({key: value.chunk(processes)[rank] for key, value in batch.items()})
+    found = {name: parameter.grad.clone() for name, parameter in trainer.network.named_parameters()}
     if processes > 1:
-        trainer.schedule.seconds = 1.0
         trainer.run_training()
         found["steps"] = torch.tensor(trainer.schedule.steps)
     return found

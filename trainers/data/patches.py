@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from nnunet_pelvic.geometry.grid import box_between
-from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.model.recipe import ResolvedRecipe
+from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.trainers.data.augmentation import P_MIRROR, Deformation
 from nnunet_pelvic.trainers.data.cases import TrainingCase
 from nnunet_pelvic.trainers.data.symmetry import mirror_twins

@@ -15,21 +15,29 @@ def mirror_twins(
 ) -> list[int] | None:
     """For each of `names`, the index of the structure that it becomes in a mirror.
 
-    None unless every structure lies on the midline or opposite its twin. Names alone would miss a liver, or a pair
-    whose sides are spelt in an unknown way.
+    None unless every structure lies on the midline, or opposite a twin that looks like it. Names alone would miss a
+    liver, or a pair whose sides are spelt in an unknown way.
     """
     twins = dict(protocol.pairs) | {right: left for left, right in protocol.pairs}
-    middles = [(case.arrays()[0].shape[2] - 1) / 2 for case in cases]
-    offsets = {}
-    for name in names:
-        seen = [
-            np.mean(case.summary.locations[name], axis=0)[2] - middle
-            for case, middle in zip(cases, middles, strict=True)
-            if name in case.summary.locations
-        ]
-        offsets[name] = np.median(seen) * column_mm if seen else np.nan
-    for name in names:
-        lone = protocol[name].side and name not in twins
-        if lone or not abs(offsets[name] + offsets.get(twins.get(name, name), np.nan)) / 2 <= TOLERANCE_MM:
-            return None
+    offsets: dict[str, list[float]] = {}
+    intensities: dict[str, list[float]] = {}
+    for case in cases:
+        image, _ = case.arrays()
+        for name, locations in case.summary.locations.items():
+            z, y, x = np.transpose(locations)
+            offsets.setdefault(name, []).append((x.mean() - (image.shape[2] - 1) / 2) * column_mm)
+            intensities.setdefault(name, []).extend(image[z, y, x].tolist())
+
+    def mirrors_well(name: str) -> bool:
+        twin = twins.get(name, name)
+        is_lone = bool(protocol[name].side) and name not in twins
+        if is_lone or twin not in names or name not in offsets or twin not in offsets:
+            return False
+        lies_opposite = abs(np.median(offsets[name]) + np.median(offsets[twin])) / 2 <= TOLERANCE_MM
+        contrast = abs(np.mean(intensities[name]) - np.mean(intensities[twin]))
+        looks_alike = contrast <= np.std(intensities[name]) + np.std(intensities[twin])
+        return bool(lies_opposite and looks_alike)
+
+    if not all(map(mirrors_well, names)):
+        return None
     return [names.index(twins.get(name, name)) for name in names]
