@@ -91,7 +91,7 @@ def test_a_reconverted_dataset_is_never_mixed_with_the_earlier_model(brief, tmp_
     dataset = Dataset(paths.raw_dataset(1))
     with pytest.raises(InputError, match="earlier form of the dataset"):
         PelvicSATrainer(dataset.plan("full").to_dict(), "3d_fullres", 1, dataset.json, torch.device("cpu"))
-    assert load_model(train(1, folds=[1], overwrite=True)).profile.cases == 4
+    assert load_model(train(1, folds=[0], overwrite=True)).profile.cases == 4
 
 
 @pytest.mark.parametrize(
