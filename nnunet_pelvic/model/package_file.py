@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.files import contains
 from nnunet_pelvic.model.compiled import CompiledEnsemble, is_available
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.provenance import MANIFEST
@@ -43,9 +44,19 @@ class Manifest(Table):
     island_gains: dict[str, float]
     notes: tuple[str, ...] = ()
 
+    def __repr__(self) -> str:
+        precisions = {name: compilation.precision for name, compilation in self.compiled.items()}
+        return f"Manifest({self.stages['coarse'].plans.dataset_name}, compiled={precisions})"
+
+    __str__ = __repr__
+
 
 def member(stage: str, index: int, suffix: str) -> str:
     return f"{stage}/network_{index}.{suffix}"
+
+
+# The manifest is the first file and is not compressed, so a package that was cut short is known too.
+is_package = contains(f"{MANIFEST}{{", '"written_by": "nnunet-pelvic')
 
 
 def write_package(path: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
