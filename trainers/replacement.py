@@ -48,9 +48,18 @@ class Target:
         return sorted({fold for stage in self.stages for fold in folds_with(stage, "checkpoint_*.pth")})
 
     def is_trial(self, fold: str, asked: Effort) -> bool:
-        """Whether the fold is finished, but had far less training than `asked`. A damaged one is refused."""
-        files = [stage / f"fold_{fold}" / CHECKPOINT for stage in self.stages]
-        efforts = [recorded_effort(read_checkpoint(file)) for file in files if file.exists()]
+        """Whether the fold has had, or will end with, far less training than `asked`. A damaged one is refused."""
+        efforts = []
+        for stage in self.stages:
+            final = stage / f"fold_{fold}" / CHECKPOINT
+            latest = final.with_name(LATEST_CHECKPOINT)
+            if final.exists():
+                efforts.append(recorded_effort(read_checkpoint(final)))
+            elif latest.exists():
+                unfinished = recorded_effort(read_checkpoint(latest))
+                # Without a time limit it goes on to the recipe's last step. With one, it gets only the share left.
+                if asked.seconds is not None:
+                    efforts.append(unfinished)
         return any(effort.is_trial_beside(asked) for effort in efforts)
 
     def aside(self, fold: str) -> "Target":
@@ -68,7 +77,9 @@ def folds_to_replace(target: Target, folds: Sequence[str], asked: Effort, *, ove
         return [fold for fold in folds if fold in saved]
     trials = [fold for fold in folds if target.is_trial(fold, asked)]
     if trials:
-        log.info("So far, %s had only a shorter run. It stays until this one has replaced it.", named(trials))
+        log.info(
+            "Training %s again: the earlier run was much shorter. It stays until this one is finished.", named(trials)
+        )
     return trials
 
 
@@ -86,8 +97,6 @@ def begin_replacement(target: Target, fold: str, asked: Effort) -> Path:
     """The model folder to train in. A replacement that was stopped goes on, if it still is what is asked for."""
     aside = target.aside(fold)
     try:
-        for latest in aside.folder.rglob(LATEST_CHECKPOINT):
-            read_checkpoint(latest)
         is_useless = aside.holds_other_model or aside.is_trial(fold, asked)
     except InputError:  # it is damaged
         is_useless = True

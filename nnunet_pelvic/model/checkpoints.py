@@ -63,16 +63,17 @@ def recorded_effort(checkpoint: Mapping[str, Any]) -> Effort:
 
 
 def _effort_of_format_1(checkpoint: Mapping[str, Any]) -> Effort:
-    """It holds the steps and the log, but not what was asked for. A run that ended off the recipe's count was timed."""
+    """It does not hold what was asked for. A run whose progress did not follow its steps was timed."""
     arguments = checkpoint["init_args"]
     recipe = DatasetInfo.from_dataset_json(arguments["dataset_json"]).protocol.recipe
     recipe_steps = resolve(recipe, arguments["plans"][KEY]["size"], plans_version=1).steps
     steps = arguments["schedule"]["steps"]
-    if steps == recipe_steps:
+    progress = arguments["schedule"]["progress"]
+    if progress == steps / recipe_steps:
         return Effort(recipe_steps, None, steps)
     log = checkpoint["logging"]
     trained = sum(log["epoch_end_timestamps"]) - sum(log["epoch_start_timestamps"])
-    return Effort(recipe_steps, trained / FORMAT_1_LEAST_SHARE, steps)
+    return Effort(recipe_steps, trained / progress / FORMAT_1_LEAST_SHARE, steps)
 
 
 def end_date(checkpoint: Mapping[str, Any], path: Path) -> datetime.date:

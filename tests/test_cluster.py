@@ -21,6 +21,7 @@ from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.checkpoints import read_checkpoint
+from nnunet_pelvic.trainers.train import train
 from tests.toy import dsc, toy_case, toy_protocol, write_toy_cohort
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="submitit needs POSIX signals")
@@ -227,3 +228,31 @@ def test_a_failed_lane_is_reported_and_the_others_finish(tmp_path):
     with pytest.raises(InputError, match=r"1 of 2 jobs failed \(ValueError: invalid literal.*log\.err"):
         run_on_gpus({"0": partial(int, "x"), "1": (tmp_path / "done").touch}, tmp_path)
     assert (tmp_path / "done").exists()
+
+
+def test_a_job_that_gets_no_further_is_not_queued_for_ever():
+    job = cluster._Resumable(int)
+    for _ in range(2):
+        job = job.checkpoint().function
+    with pytest.raises(InputError, match="time limit 3 times"):
+        job.checkpoint()
+
+
+def test_a_job_is_given_up_after_thirty_days():
+    assert Slurm(minutes=24 * 60).most_requeues == 30
+
+
+def test_a_slurm_job_that_asks_for_a_gpu_may_not_choose_the_cpu(trained, monkeypatch):
+    def submit(jobs, *_, gpu, resume):
+        raise InputError(f"{jobs[0].device} {gpu}")
+
+    monkeypatch.setattr("nnunet_pelvic.trainers.train.require_slurm", lambda _: None)
+    monkeypatch.setattr("nnunet_pelvic.trainers.train.run_on_slurm", submit)
+    with pytest.raises(InputError, match=r"^cuda True$"):
+        train(1, folds=[0], slurm=Slurm())
+
+
+def test_the_progress_of_a_job_is_shown_by_the_waiting_command(tmp_path, caplog):
+    with caplog.at_level("INFO", "nnunet_pelvic"):
+        run_on_gpus({"0": partial(os.write, 2, b"10:00: Fold 3: 40%, step 8\nother words\n")}, tmp_path)
+    assert caplog.messages[-1] == "Fold 3: 40%, step 8"

@@ -1,0 +1,87 @@
+import hashlib
+import json
+import shutil
+import zipfile
+
+import pytest
+
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.inference.loading import load_model
+from nnunet_pelvic.inference.package import package
+from nnunet_pelvic.model.provenance import Provenance
+from tests.checkpoints import zero_member, zeroed
+
+
+@pytest.fixture(autouse=True)
+def _not_compiled(monkeypatch):
+    monkeypatch.setattr("nnunet_pelvic.inference.package.is_available", lambda: False)
+
+
+@pytest.fixture
+def packaged(trained, tmp_path):
+    package(trained.model, tmp_path / "model.zip")
+    return tmp_path / "model.zip"
+
+
+def test_a_package_has_the_identity_and_the_scans_of_its_folder(trained, packaged):
+    folder = load_model(trained.model)
+    assert load_model(packaged).identity == folder.identity
+    assert Provenance.read(packaged).trained_on == load_model(packaged).trained_on == folder.trained_on
+
+
+def test_damaged_weights_are_refused_on_opening(packaged):
+    zero_member(packaged, "network_1.safetensors")
+    with pytest.raises(InputError, match="damaged"):
+        load_model(packaged)
+
+
+def test_a_package_that_is_replaced_while_in_use_is_not_run_under_the_old_identity(trained, packaged):
+    opened = load_model(packaged)
+    package(trained.model, packaged, folds=[1], overwrite=True)
+    with pytest.raises(InputError, match="changed"):
+        opened.coarse.networks()
+
+
+def test_a_newer_format_is_refused(packaged):
+    manifest = json.dumps({"format_version": 3}).encode()
+    with zipfile.ZipFile(packaged, "w") as archive:
+        archive.writestr("manifest.json", manifest)
+        archive.writestr("SHA256SUMS", f"{hashlib.sha256(manifest).hexdigest()}  manifest.json\n")
+    with pytest.raises(InputError, match="format 3, from a newer release"):
+        load_model(packaged)
+
+
+def test_a_damaged_folder_is_not_packaged(folder, tmp_path):
+    zeroed(folder / "fold_0")
+    with pytest.raises(InputError, match="damaged"):
+        package(folder, tmp_path / "model.zip")
+    assert not (tmp_path / "model.zip").exists()
+
+
+def test_a_package_does_not_replace_itself(packaged):
+    with pytest.raises(InputError, match="input"):
+        package(packaged, packaged, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["plans.json", "fold_0/checkpoint_final.pth"])
+def test_a_package_does_not_replace_a_file_of_its_model(folder, name):
+    before = (folder / name).read_bytes()
+    with pytest.raises(InputError, match="never replaced"):
+        package(folder, folder / name, overwrite=True)
+    assert (folder / name).read_bytes() == before
+
+
+def test_a_package_of_an_unfinished_model_goes_on_saying_so(folder, tmp_path):
+    shutil.rmtree(folder / "fold_1")
+    package(folder, tmp_path / "model.zip")
+    assert "fold 1 missing" in load_model(tmp_path / "model.zip").notes[0]
+
+
+def test_the_card_gives_the_identity_the_cohort_and_the_held_out_results(trained, packaged):
+    model = load_model(trained.model)
+    with zipfile.ZipFile(packaged) as archive:
+        card = archive.read("MODEL_CARD.md").decode()
+    row = next(line for line in card.splitlines() if line.startswith("| Ball_R ")).split(" | ")
+    assert model.identity.digest in card
+    assert row[1:4] == ["3", "0", "1"]
+    assert row[-1] == f"{model.coarse.info.held_out['Ball_R']:.3f} |"
