@@ -26,7 +26,7 @@ from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
 from nnunet_pelvic.model.provenance import DATASET_FILE, same_dataset
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
 from nnunet_pelvic.model.weights import joined_digest, network_digest
-from nnunet_pelvic.networks.build import build_network
+from nnunet_pelvic.networks.build import build_networks
 from nnunet_pelvic.preprocessing import REFINE_FOLDER
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
@@ -107,7 +107,14 @@ def _read_stage(
         held_out=held_out,
         held_out_cases=held_out_cases,
     )
-    return Stage(info, lambda: [_network(folder, info, dataset_json, state) for state in weights]), notes
+
+    def networks() -> list[nn.Module]:
+        if info.is_ours:
+            outputs = len(dataset_json["labels"]) - 1
+            return build_networks(configuration.architecture.to_dict(), outputs, weights, folder)
+        return [_stock_network(folder, info, dataset_json, state) for state in weights]
+
+    return Stage(info, networks), notes
 
 
 def _configuration(plans: Plans, name: str) -> Configuration:
@@ -157,13 +164,13 @@ def _held_out(folder: Path, folds: Sequence[str], info: DatasetInfo) -> tuple[di
     return {name: round(float(np.mean(values)), 4) for name, values in scores.items() if values}, len(cases)
 
 
-def _network(folder: Path, info: StageInfo, dataset_json: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
-    architecture = info.configuration.architecture
-    if info.is_ours:
-        return build_network(architecture.to_dict(), len(dataset_json["labels"]) - 1, weights, folder)
+def _stock_network(
+    folder: Path, info: StageInfo, dataset_json: dict[str, Any], weights: Mapping[str, Tensor]
+) -> nn.Module:
     from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
+    architecture = info.configuration.architecture
     imported = [architecture.network_class_name, *map(architecture.arch_kwargs.get, architecture.requires_import)]
     if not all(name.startswith(("dynamic_network_architectures.", "torch.nn.")) for name in imported if name):
         raise InputError(f"The plans in {folder} name code from outside nnU-Net. Use nnUNetv2_predict if you trust it.")

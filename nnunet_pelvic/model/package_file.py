@@ -151,11 +151,11 @@ def _stage(archive: _Archive, manifest: Manifest, name: str) -> Stage:
     def networks() -> list[Any]:
         from safetensors.torch import load
 
-        from nnunet_pelvic.networks.build import build_network
+        from nnunet_pelvic.networks.build import build_networks
 
         architecture = info.configuration.architecture.to_dict()
         outputs = len(manifest.dataset_json["labels"]) - 1
-        return [build_network(architecture, outputs, load(weights), archive.path) for weights in files("safetensors")]
+        return build_networks(architecture, outputs, map(load, files("safetensors")), archive.path)
 
     def compiled() -> CompiledEnsemble:
         return CompiledEnsemble(list(zip(files("xml"), files("bin"), strict=True)))
