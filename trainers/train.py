@@ -130,7 +130,7 @@ def _default_size(dataset: Dataset) -> Size:
     earlier = dataset.plans_of_model("paper")
     is_from_earlier_release = earlier is not None and earlier.ours.format_version == 1
     if is_from_earlier_release and dataset.plans_of_model("full") is None:
-        log.info(spoken("Going on with the paper-size model that is there. Pass --size full for a new one."))
+        log.info("Going on with the model of size paper that is there. For a new one, ask for the size full.")
         return "paper"
     return "full"
 
@@ -161,7 +161,7 @@ def _folds_to_lock(target: Target, folds: Sequence[str]) -> list[str]:
 
 def _warn_before_training(dataset: Dataset, plans: Plans, *, is_slow: bool) -> None:
     if is_slow and plans.ours.size != "small":
-        log.warning(spoken("There is no GPU, and a full-size network takes months on a CPU. Consider --size small."))
+        log.warning("There is no GPU, and a full-size network takes months on a CPU. Consider `--size small`.")
     network = trainer_for(plans).network_name
     dropped = unusable_keys(plans, dataset.info, network)
     if dropped:
