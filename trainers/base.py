@@ -110,11 +110,12 @@ class MaskedTrainer(nnUNetTrainer):
             kept = start_from(self.run.base, network, protocol, self.configuration_name, str(self.fold))
             self.print_to_log_file(f"Fine-tuning; outputs kept from the general model: {', '.join(kept) or 'none'}")
         outputs = [protocol.names.index(name) for name in self.names]
+        configuration = self.plans.configuration(self.configuration_name)
         self.learner = Learner(
             network,
             self.recipe,
             self.device,
-            training_precision(self.device, self.plans.configuration(self.configuration_name)),
+            training_precision(self.device, configuration.patch_size, configuration.architecture.arch_kwargs["strides"]),
             outputs=outputs if len(outputs) < len(protocol.names) else None,
             compiled=self._is_worth_compiling(),
         )

@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_pelvic import internals
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.model.plans import Configuration
 from nnunet_pelvic.model.recipe import ResolvedRecipe
 from nnunet_pelvic.trainers.data.patches import Batch
 from nnunet_pelvic.trainers.losses import Loss, deeply_supervised, dice_bce, weighted_cross_entropy
@@ -25,12 +24,11 @@ GRADIENT_LIMIT = 12.0
 BFLOAT16_EDGE = 4  # on a thinner feature map, oneDNN's 16-bit weight gradients can be garbage
 
 
-def training_precision(device: torch.device, configuration: Configuration) -> torch.dtype:
+def training_precision(device: torch.device, patch: Sequence[int], strides: Sequence[Sequence[int]]) -> torch.dtype:
     """bfloat16 where the device has it, since it cannot overflow; otherwise float16 on a GPU, and float32 on a CPU."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    pooling = np.prod(configuration.architecture.arch_kwargs["strides"], axis=0)
-    is_thick = min(configuration.patch_size // pooling) >= BFLOAT16_EDGE
+    is_thick = min(patch // np.prod(strides, axis=0)) >= BFLOAT16_EDGE
     if device.type == "cpu" and is_thick and internals.processor_has_bfloat16():
         return torch.bfloat16
     return torch.float32

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,8 @@ OVERLAP_VOXELS = 16  # at least, unless that is over half a tile; the errors at 
 
 SCOUT_LOGIT = -1.0  # above it, the scout counts a voxel as a possible organ
 NEAR_LOGIT = -4.0  # above it, logits are kept
-FLOOR_LOGIT = -16.0  # stands for those that are not
+NEAR_VOTES = 0.1  # and above this share of the folds' votes
+FLOOR_LOGIT = -16.0  # stands for logits that are not kept
 
 Placed = tuple[Volume, list[int]]  # logits in a box of a grid, and where the box begins
 
@@ -34,6 +35,33 @@ class Ensemble(Protocol):
 
     def __call__(self, tile: NDArray, members: int) -> tuple[NDArray, NDArray | None]:
         """The mean logits of the first `members` networks and, if several, the share that vote for each voxel."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where tiles are blended: NumPy's arrays on the host, or torch's on a device."""
+
+    library: Any = np
+    device: Any = "cpu"
+
+    def zeros(self, shape: Sequence[int]) -> Any:
+        return self.library.zeros(tuple(map(int, shape)), dtype=self.library.float32, device=self.device)
+
+    def take(self, values: Any) -> Any:
+        return self.library.asarray(values, device=self.device)
+
+    def to_host(self, values: Any) -> NDArray:
+        return np.asarray(self.library.asarray(values, device="cpu"))
+
+
+@runtime_checkable
+class DeviceEnsemble(Protocol):
+    """An `Ensemble` that can leave its outputs on its device, so that only the organs are copied from there."""
+
+    def outputs(self, tile: NDArray, members: int) -> tuple[Any, Any]: ...
+
+    def memory(self, values: int = 0) -> Memory:
+        """Its device's, if there is room for this many numbers."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +100,17 @@ class Prediction:
     tiles: int = 0
     nearest_axis: int | None = None
 
-    def add(self, output: int, start: Sequence[int], values: NDArray) -> None:
+    def add(self, output: int, start: NDArray, values: Any, memory: Memory) -> None:
         """Keep what matters of ``(1 or 2, z, y, x)`` logits and votes whose first voxel has index `start`."""
-        box = bounding_box((values[0] > NEAR_LOGIT) | (values[1:] > 0.1).any(axis=0))
+        is_near = values[0] > NEAR_LOGIT
+        if len(values) > 1:
+            is_near |= values[1] > NEAR_VOTES
+        box = bounding_box(memory.to_host(is_near))
         if box[0].stop:
             # With one voxel more on each side, interpolation finds the same surface as in the whole image.
             low = np.maximum([part.start - 1 for part in box], 0)
             kept = values[:, *box_between(low, [part.stop + 1 for part in box])]
-            self.pieces.setdefault(output, []).append((start + low, kept.astype(np.float16)))
+            self.pieces.setdefault(output, []).append((start + low, memory.to_host(kept).astype(np.float16)))
 
     def field(self, output: int) -> Field | None:
         """None if nothing came near to being found."""
@@ -130,13 +161,13 @@ def _gaussian(patch: Shape) -> NDArray[np.float32]:
 class Tiler:
     """Attributes:
     body: Tiles that hold none of it are skipped. Without it, every tile is run.
-    activation: Turns the network's ``(outputs, z, y, x)`` logits into one field a structure, positive inside.
+    activation: Turns ``(outputs, z, y, x)`` logits into one field a structure, positive inside, unless they are.
     """
 
     image: Volume
     ensemble: Ensemble
     body: Mask | None = None
-    activation: Callable[[NDArray], NDArray] = np.asarray
+    activation: Callable[[NDArray], NDArray] | None = None
 
     def exact(self) -> Prediction:
         """Half-overlapping tiles over the whole image, as ``nnUNetv2_predict --disable_tta`` places them."""
@@ -164,23 +195,32 @@ class Tiler:
         prediction.tiles += scouted
         return prediction
 
-    def _run(self, layout: Sequence[Sequence[int]], members: int) -> Iterator[tuple[NDArray, Box, list[NDArray]]]:
+    def _memory(self, values: int = 0) -> Memory:
+        return self.ensemble.memory(values) if isinstance(self.ensemble, DeviceEnsemble) else Memory()
+
+    def _run(self, layout: Sequence[Sequence[int]], members: int) -> Iterator[tuple[NDArray, Box, list[Any]]]:
         """For each tile: the first image voxel in it, the part of it that is not padding, and the outputs there."""
         patch = np.array(self.ensemble.patch)
+        run = self.ensemble.outputs if isinstance(self.ensemble, DeviceEnsemble) else self.ensemble
         for start in map(np.array, product(*layout)):
-            low, high = np.maximum(start, 0), np.minimum(start + patch, self.image.grid.shape)
+            low = np.maximum(start, 0)
+            high = np.minimum(start + patch, self.image.grid.shape)
             if self.body is None or self.body.within(box_between(low, high)).any():
-                tile, inside = np.zeros(patch, np.float32), box_between(low - start, high - start)
+                inside = box_between(low - start, high - start)
+                tile = np.zeros(patch, np.float32)
                 tile[inside] = self.image.array[box_between(low, high)]
-                outputs = [values[:, *inside] for values in self.ensemble(tile, members) if values is not None]
-                yield low, inside, outputs
+                yield low, inside, [values[:, *inside] for values in run(tile, members) if values is not None]
+
+    def _activated(self, logits: Any, memory: Memory) -> Any:
+        return logits if self.activation is None else memory.take(self.activation(memory.to_host(logits)))
 
     def _scout(self, layout: list[list[int]]) -> Box | None:
+        memory = self._memory()
         seen, found = [], np.zeros(1, bool)
         for low, _, (logits,) in self._run(layout, members=1):
-            possible = self.activation(logits) > SCOUT_LOGIT
-            found = found | possible.any(axis=(1, 2, 3))
-            seen.append(Mask.from_array(possible.max(axis=0), self.image.grid, low))
+            possible = self._activated(logits, memory) > SCOUT_LOGIT
+            found = found | memory.to_host(possible.any(axis=(1, 2, 3)))
+            seen.append(Mask.from_array(memory.to_host(possible.any(axis=0)), self.image.grid, low))
         if not found.all():
             return None
         organs, margin = Mask.union(seen), np.ceil(np.multiply(self.ensemble.patch, REGION_MARGIN))
@@ -188,43 +228,65 @@ class Tiler:
         return box_between(np.maximum(organs.start - margin, 0), np.minimum(stop, self.image.grid.shape))
 
     def _sweep(self, layout: list[list[int]]) -> Prediction:
-        """Blend tiles with Gaussian weights, in a buffer one tile deep that moves through the image."""
-        prediction, weights = Prediction(self.image.grid), _gaussian(self.ensemble.patch)
+        """Blend tiles in a slab one tile deep that moves through the image."""
+        prediction = Prediction(self.image.grid)
+        patch = self.ensemble.patch
         origin = np.maximum([starts[0] for starts in layout], 0)
-        end = np.minimum(np.add([starts[-1] for starts in layout], self.ensemble.patch), self.image.grid.shape)
-        depth = min(self.ensemble.patch[0], end[0] - origin[0])
-        total = np.zeros((depth, *(end - origin)[1:]), np.float32)
-        sums: list[NDArray] = []
-        last_slice: NDArray | None = None
+        end = np.minimum(np.add([starts[-1] for starts in layout], patch), self.image.grid.shape)
+        shape = (min(patch[0], end[0] - origin[0]), *(end - origin)[1:])
+        slab: _Slab | None = None
+        last_slice = None
         for z, following in zip(layout[0], [*layout[0][1:], end[0]], strict=True):
             origin[0] = max(z, 0)
             for low, inside, outputs in self._run([[z], *layout[1:]], self.ensemble.size):
-                sums = sums or [np.zeros((len(values), *total.shape), np.float32) for values in outputs]
-                box = box_between(low - origin, low - origin + outputs[0].shape[1:])
-                total[box] += weights[inside]
-                for accumulated, values in zip(sums, outputs, strict=True):
-                    for channel, plane in zip(accumulated, values, strict=True):
-                        channel[box] += plane * weights[inside]
+                if slab is None:
+                    counts = len(outputs), len(outputs[0])
+                    slab = _Slab(self._memory(math.prod((*counts, *shape))), counts, shape, patch)
+                slab.add(low - origin, inside, outputs)
                 prediction.tiles += self.ensemble.size
-            done = following - origin[0]
-            if sums:
-                last_slice = self._finish(prediction, origin, [s[:, :done] for s in sums], total[:done], last_slice)
-            for buffer in (total, *(channel for accumulated in sums for channel in accumulated)):
-                buffer[: depth - done], buffer[depth - done :] = buffer[done:], 0
+            if slab is not None:
+                done = int(following - origin[0])
+                last_slice = self._finish(prediction, origin, slab, done, last_slice)
+                slab.advance(done)
         return prediction
 
-    def _finish(
-        self, prediction: Prediction, origin: NDArray, sums: list[NDArray], total: NDArray, before: NDArray | None
-    ) -> NDArray:
-        """Store slices that no later tile touches, joined to the slice `before` them. Returns their last one."""
-        for accumulated in sums:
-            np.divide(accumulated, total, out=accumulated, where=total > 0)
-        fields = [self.activation(sums[0]), *sums[1:]]
-        np.copyto(fields[0], FLOOR_LOGIT, where=total == 0)
-        for output, channels in enumerate(zip(*fields, strict=True)):
+    def _finish(self, prediction: Prediction, origin: NDArray, slab: "_Slab", done: int, before: Any) -> Any:
+        """Store the slices that no later tile touches, joined to the slice `before` them. Returns their last one."""
+        memory, total, fields = slab.memory, slab.total[:done], slab.sums[:, :, :done]
+        is_unseen = total == 0
+        fields /= total + is_unseen
+        if self.activation is not None:
+            fields[0] = self._activated(fields[0], memory)
+        for output in range(fields.shape[1]):
+            values = fields[:, output]
+            values[0][is_unseen] = FLOOR_LOGIT
             if before is None:
-                prediction.add(output, origin.tolist(), np.stack(channels))
+                prediction.add(output, origin, values, memory)
             else:
-                joined = np.concatenate([before[:, output], np.stack(channels)], axis=1)
-                prediction.add(output, (origin - (1, 0, 0)).tolist(), joined)
-        return np.stack([values[:, -1:] for values in fields])
+                joined = memory.library.concatenate([before[:, output], values], axis=1)
+                prediction.add(output, origin - (1, 0, 0), joined, memory)
+        return memory.library.asarray(fields[:, :, -1:], copy=True)
+
+
+class _Slab:
+    """Sums of tiles under Gaussian weights: ``(logits and perhaps votes, outputs, z, y, x)``."""
+
+    def __init__(self, memory: Memory, counts: tuple[int, int], shape: Sequence[int], patch: Shape) -> None:
+        self.memory = memory
+        self.weights = memory.take(_gaussian(patch))
+        self.sums = memory.zeros((*counts, *shape))
+        self.total = memory.zeros(shape)
+
+    def add(self, start: NDArray, inside: Box, outputs: Sequence[Any]) -> None:
+        box = box_between(start, start + tuple(outputs[0].shape[1:]))
+        weights = self.weights[inside]
+        self.total[box] += weights
+        for sums, values in zip(self.sums, outputs, strict=True):
+            for channel, plane in zip(sums, values, strict=True):
+                channel[box] += self.memory.take(plane) * weights
+
+    def advance(self, slices: int) -> None:
+        for channel in (self.total, *(channel for sums in self.sums for channel in sums)):
+            rest = self.memory.library.asarray(channel[slices:], copy=True)
+            channel[: len(rest)] = rest
+            channel[len(rest) :] = 0

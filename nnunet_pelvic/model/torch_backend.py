@@ -17,10 +17,12 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import shape3
+from nnunet_pelvic.model.tiling import Memory
 from nnunet_pelvic.networks.pelvic_unet import Decoder
 
 log = logging.getLogger(__name__)
 
+BLENDING_SHARE = 0.5  # of a GPU's free memory; a slab of tiles that needs more is blended on the host
 SLURM_GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 
 
@@ -114,12 +116,36 @@ class TorchEnsemble:
                 if type(module) is nn.Conv3d and module.padding_mode == "zeros" and isinstance(module.padding, tuple):
                     module.__class__ = _OneDnnConv3d
 
-    @torch.inference_mode()
     def __call__(self, tile: NDArray, members: int) -> tuple[NDArray, NDArray | None]:
+        logits, votes = self.outputs(tile, members)
+        return logits.cpu().numpy(), None if votes is None else votes.cpu().numpy()
+
+    @torch.no_grad()
+    def outputs(self, tile: NDArray, members: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         x = torch.from_numpy(tile).to(self.device).permute(self.forward)[None]
         x = (x if self.flat else x[None]).contiguous(memory_format=self.layout)
-        with torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
-            outputs = torch.stack([network(x)[0] for network in self.networks[:members]])
-        outputs = (outputs[:, :, None] if self.flat else outputs).permute(0, 1, *(axis + 2 for axis in self.backward))
-        logits = outputs.mean(0, dtype=torch.float32).contiguous().cpu().numpy()
-        return logits, (outputs > 0).mean(0, dtype=torch.float32).contiguous().cpu().numpy() if members > 1 else None
+        each = torch.stack([self._logits(network, x) for network in self.networks[:members]])
+        each = (each[:, :, None] if self.flat else each).permute(0, 1, *(axis + 2 for axis in self.backward))
+        logits = each.mean(0, dtype=torch.float32).contiguous()
+        return logits, (each > 0).mean(0, dtype=torch.float32).contiguous() if members > 1 else None
+
+    def _logits(self, network: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        """A GPU computes in float16, as nnU-Net's prediction does, unless that overflows."""
+        try:
+            if self.device.type == "cuda":
+                with torch.autocast("cuda"):
+                    logits = network(x)[0]
+                if logits.isfinite().all():
+                    return logits
+            return network(x)[0]
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                "One tile does not fit into the GPU's free memory. Close other programs on it, or give --device cpu."
+            ) from error
+
+    def memory(self, values: int = 0) -> Memory:
+        if self.device.type != "cuda":
+            return Memory(torch)
+        free_bytes, _ = torch.cuda.mem_get_info(self.device)
+        fits = values * torch.float32.itemsize < BLENDING_SHARE * free_bytes
+        return Memory(torch, self.device if fits else "cpu")

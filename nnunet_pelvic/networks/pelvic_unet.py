@@ -10,6 +10,8 @@ from nnunet_pelvic.geometry.grid import shape3
 from nnunet_pelvic.networks.shuffle_attention import ShuffleAttention, shuffled_places
 
 NEGATIVE_SLOPE = 0.01
+KERNEL_SIZES = ((1, 3, 3), *[(3, 3, 3)] * 5)
+STRIDES = ((1, 1, 1), (1, 2, 2), *[(2, 2, 2)] * 4)
 
 
 def _two_convolutions(widths: Sequence[int], kernel: Sequence[int]) -> nn.Sequential:
@@ -73,8 +75,8 @@ class PelvicUNet(nn.Module):
         num_classes: int = 10,
         *,
         features_per_stage: Sequence[int] = (32, 64, 128, 256, 320, 320),
-        kernel_sizes: Sequence[Sequence[int]] = ((1, 3, 3), *[(3, 3, 3)] * 5),
-        strides: Sequence[Sequence[int]] = ((1, 1, 1), (1, 2, 2), *[(2, 2, 2)] * 4),
+        kernel_sizes: Sequence[Sequence[int]] = KERNEL_SIZES,
+        strides: Sequence[Sequence[int]] = STRIDES,
         attention_groups: int | None = 16,
         output_bias: float | None = None,
         input_offset: float = 0.0,

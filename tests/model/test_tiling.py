@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
+import torch
+from torch import nn
 from hypothesis import given
 from hypothesis import strategies as st
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
@@ -9,6 +12,8 @@ from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.model.islands import stray_voxels
 from nnunet_pelvic.model.tiling import Tiler, tile_starts
+from nnunet_pelvic.model.torch_backend import TorchEnsemble
+from tests.gpu import needs_gpu
 
 
 @dataclass
@@ -58,6 +63,25 @@ def test_blending_gives_a_voxelwise_network_back(shape, patch, size, exact):
     prediction = tiler.exact() if exact else tiler.fast()
     assert np.array_equal(found(prediction, 0), values > 0)
     assert np.array_equal(found(prediction, 1), values > 2)
+
+
+class _Voxelwise(nn.Module):
+    def __init__(self, level):
+        super().__init__()
+        self.level = level
+
+    def forward(self, x):
+        return torch.cat([x - self.level, -x], 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_tiles_are_blended_on_the_networks_device(device, monkeypatch):
+    values = np.random.default_rng(0).choice([-3.0, 1.0, 3.0], (30, 20, 9)).astype(np.float32)
+    ensemble = TorchEnsemble([_Voxelwise(0), _Voxelwise(2)], (8, 12, 12), (0, 1, 2), torch.device(device))
+    monkeypatch.delattr(TorchEnsemble, "__call__")  # which copies a whole tile to the host
+    field = Tiler(Volume(values, Grid(values.shape, (3.0, 1.0, 1.0))), ensemble).exact().field(0)
+    assert np.allclose(field.logits.array, values - 1, atol=0.01)
+    assert np.allclose(field.votes, (values > 0) / 2 + (values > 2) / 2, atol=0.01)
 
 
 def test_small_organs_cost_a_fraction_of_the_tiles():
