@@ -115,7 +115,9 @@ class MaskedTrainer(nnUNetTrainer):
             network,
             self.recipe,
             self.device,
-            training_precision(self.device, configuration.patch_size, configuration.architecture.arch_kwargs["strides"]),
+            training_precision(
+                self.device, configuration.patch_size, configuration.architecture.arch_kwargs["strides"]
+            ),
             outputs=outputs if len(outputs) < len(protocol.names) else None,
             compiled=self._is_worth_compiling(),
         )
