@@ -2,40 +2,55 @@
 
 import logging
 import re
-import shutil
 from collections import Counter
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnunet_pelvic import paths
+from nnunet_pelvic.cohort.cohort_table import Statement, cases_named
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.layout import HELD_OUT, Layout, lay_out, read_json, write_dataset
-from nnunet_pelvic.dataset_conversion.splits import FOLDS, check_test_size, group_patients, hold_out
-from nnunet_pelvic.dataset_conversion.staging import Record, Stage
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import PARTIAL_PREFIX
-from nnunet_pelvic.structures.dataset_info import KEY
+from nnunet_pelvic.dataset_conversion.audit import Verdict, judge, statements
+from nnunet_pelvic.dataset_conversion.folder import (
+    HELD_OUT,
+    MANIFEST,
+    as_contents,
+    prune,
+    read_info,
+    read_json,
+    read_manifest,
+    remove,
+    remove_derived,
+    written_files,
+)
+from nnunet_pelvic.dataset_conversion.layout import Entry, Layout, difference, lay_out, write_dataset
+from nnunet_pelvic.dataset_conversion.roster import Member, recall, recall_elsewhere, save_roster
+from nnunet_pelvic.dataset_conversion.splits import wanted_for_test
+from nnunet_pelvic.dataset_conversion.staging import Record, Staging
+from nnunet_pelvic.dataset_conversion.summary import doubted_contours, report, write_key
+from nnunet_pelvic.errors import InputError, spoken
+from nnunet_pelvic.files import exclusive, output_folder
+from nnunet_pelvic.scratch import PARTIAL_PREFIX, clear_dead
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.structures.protocol import Protocol
-from nnunet_pelvic.tables import write_table
 from nnunet_pelvic.work import each
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Conversion:
     """Attributes:
     folder: The raw dataset.
-    key: The private table of pseudonyms, and of who was left out.
+    key: The private table of pseudonyms, of what was doubted, and of who was left out.
     training: Pseudonyms of the training cases.
     test: Pseudonyms of the held-out cases.
     left_out: A sentence for each patient or file that was not used, with the reason.
     dropped: Structures that no training patient has. The dataset and its models lack them.
     changed: False if the dataset was there already.
+    doubted: A sentence for each contour of the other patients that was not used, or not on every slice.
     """
 
     folder: Path
@@ -45,11 +60,16 @@ class Conversion:
     left_out: tuple[str, ...]
     dropped: tuple[str, ...]
     changed: bool
+    doubted: tuple[str, ...] = ()
 
     @property
     def held_out(self) -> Path:
         """The test cases as mask folders, for `contour` and `evaluate`."""
         return self.folder / HELD_OUT
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.training)} training, {len(self.test)} test, {len(self.left_out)} left out"
+        return f"Conversion({self.folder.name}: {counts}, {len(self.doubted)} doubted)"
 
 
 def convert(
@@ -57,21 +77,29 @@ def convert(
     dataset_id: int,
     protocol: str | Path | Protocol,
     *,
-    test: float = 0,
+    test: float | None = None,
+    test_cases: Collection[str] = (),
+    cohort: str | Path | None = None,
+    keep: Collection[str] = (),
     exclude: Collection[str] = (),
     exclude_metal: bool = False,
     series: str | None = None,
     structure_set: str | None = None,
-    keys: Path | None = None,
+    keys: str | Path | None = None,
     workers: int | None = None,
     overwrite: bool = False,
 ) -> Conversion:
     """Make one raw dataset of one or more exports. Run again, it resumes, or does nothing if nothing changed.
 
+    Patients keep the pseudonym, split and fold that an earlier conversion gave them.
+
     Args:
         exports: DICOM trees, zip files or folders of mask folders.
         test: How many patients to hold out or, below 1, which share of them.
-        exclude: Names of cases to leave out, as `inspect` shows them.
+        test_cases: Names of cases to hold out, as `inspect` shows them, or their patients' IDs.
+        cohort: A CSV table of patients' sex, absent organs, split and overruled doubts.
+        keep: Doubts to overrule: a kind of doubt, a structure, a case, or ``CASE:`` and one of the first two.
+        exclude: Names of cases to leave out.
         exclude_metal: Whether to leave out patients with metal of the size of a prosthesis.
         series: Which CT to use where a patient has several; see `find_cases`.
         structure_set: Which structure set to use where a CT has several.
@@ -80,92 +108,93 @@ def convert(
         overwrite: Whether to replace a different dataset of this number, and what was preprocessed from it.
     """
     protocol = load_protocol(protocol)
-    check_test_size(test)
     folders = [Path(export) for export in ([exports] if isinstance(exports, str | Path) else exports)]
-    existing = paths.dataset_folders("nnUNet_raw", dataset_id)
-    preprocessed = paths.dataset_folders("nnUNet_preprocessed", dataset_id)
     raw, number = paths.root("nnUNet_raw"), f"Dataset{dataset_id:03d}"
-    keys = keys or raw.with_name(f"{raw.name}_keys")
-    _guard(dataset_id, folders, keys, overwrite)
-    sources, problems = _find(folders, exclude, series, structure_set)
-    if sources:  # too large a test split is refused before the work, where that can be told
-        hold_out(group_patients({source.name: [source.patient_key] for source in sources}), test)
+    keys = Path(keys or raw.with_name(f"{raw.name}_keys"))
+    with exclusive(raw / number):
+        existing = _existing(dataset_id, folders, keys)
+        sources, problems = _find(folders, series, structure_set)
+        stated = _with_test_cases(statements([*sources], protocol, cohort, keep), test_cases)
+        problems += _exclude(sources, exclude)
+        wanted_for_test(test or 0, len({source.patient_key for source in sources}))  # refuse before the work
+        earlier = recall(keys, dataset_id)
+        staging = Staging(protocol, raw / f"{PARTIAL_PREFIX}{number}", keys / f".{number}", exclude_metal)
 
-    stage = Stage(protocol, raw / f"{PARTIAL_PREFIX}{number}", keys / f".{number}", exclude_metal)
-    _make_private(keys, stage.records)
+        def plan(*, write: bool) -> tuple[Layout, list[str]]:
+            entries, unusable = _survey(sources, stated, staging, workers, write=write)
+            if not entries:
+                raise _nobody(folders, problems + unusable)
+            new = not earlier.members
+            roster = recall_elsewhere(keys, [Member.of(e.source, e.record) for e in entries]) if new else earlier
+            return lay_out(entries, protocol, roster, test, new=new), problems + unusable
 
-    def survey(write: bool) -> tuple[Layout, list[str]]:
-        converted, left_out = [], list(problems)
-        outcomes = each(lambda s: stage.convert(s, sources[s], write=write), [*sources], "Converting", workers=workers)
-        for source, outcome in outcomes:
-            if isinstance(outcome, Record):
-                converted.append((source, outcome))
+        with _resumable(staging, keys, keep_records=existing is not None):
+            only_compare = existing is not None and read_manifest(existing) is not None
+            layout, left_out = plan(write=not only_compare)
+            cause = difference(layout, existing, staging) if existing else None
+            if cause and not overwrite:
+                raise InputError(
+                    f"{existing} already exists, and {cause}. Choose another number, or pass --overwrite to replace it."
+                )
+            if cause and only_compare:
+                layout, left_out = plan(write=True)
+            unchanged = None if cause else existing
+            folder = unchanged or raw / _folder_name(dataset_id, protocol)
+            on_disk = read_info(unchanged) if unchanged else None
+            stem = f"{folder.name}-{(on_disk or layout.info).digest[:8]}"
+            if unchanged:
+                save_roster(layout.roster, keys, dataset_id)
+                key = write_key(keys, stem, layout, sources, left_out)
             else:
-                left_out.append(f"{source.name}: {outcome}")
-        if not converted:
-            more = f" And {len(left_out) - 3} more." if len(left_out) > 3 else ""
-            raise InputError(
-                f"No patient of {', '.join(map(str, folders))} can be used. {' '.join(left_out[:3])}{more}"
-            )
-        return lay_out(converted, protocol, test), left_out
-
-    try:
-        layout, left_out = survey(write=not existing)
-        changed = len(existing) != 1 or not layout.is_in(existing[0])
-        if changed and existing:
-            if not overwrite:
-                raise _occupied(existing[0], "differs from what these exports, protocol and options give")
-            layout, left_out = survey(write=True)
-        folder = raw / _folder_name(dataset_id, protocol) if changed else existing[0]
-        key = keys / f"{folder.name}-{layout.info.digest[:8]}.csv"
-        partial = stage.images / "new"
-        if changed:
-            _remove(partial)
-            write_dataset(layout, stage, partial, workers)
-        _write_key(key, layout, sources, left_out)
-        if changed:
-            _swap_in(partial, folder, list(dict.fromkeys(preprocessed + existing)))
-    except InputError:  # after anything else, such as an interruption, the work so far is kept for the next run
-        _remove(stage.images)
-        if not existing:
-            _remove(stage.records)
-            with suppress(OSError):
-                keys.rmdir()
-        raise
-    _remove(stage.images)
-    current = {record.signature for _, record in layout.cases.values()}
-    for path in stage.records.iterdir():
-        if path.stem not in current:
-            _remove(path)
-    _report(layout, left_out)
-    return Conversion(folder, key, tuple(layout.info.cases), layout.test, tuple(left_out), layout.dropped, changed)
+                written = written_files(existing, earlier.members) if existing else []
+                with output_folder(existing or folder, as_contents(written), inputs=(), overwrite=True) as partial:
+                    write_dataset(layout, staging, partial, workers)
+                    save_roster(layout.roster, keys, dataset_id)
+                    key = write_key(keys, stem, layout, sources, left_out)
+                    for preprocessed in paths.dataset_folders("nnUNet_preprocessed", dataset_id):
+                        remove_derived(preprocessed)
+                _name_alike(dataset_id, folder.name)
+        current = {entry.record.signature for entry in layout.cases.values()}
+        for path in staging.records.iterdir():
+            if path.stem not in current:
+                remove(path)
+    report(layout, left_out, test)
+    training, held_out = tuple(layout.info.cases), tuple(layout.info.held_out)
+    doubted = tuple(doubted_contours(layout))
+    return Conversion(folder, key, training, held_out, tuple(left_out), layout.dropped, not unchanged, doubted)
 
 
-def _occupied(folder: Path, cause: str) -> InputError:
-    return InputError(
-        f"{folder} already exists, and {cause}. Choose another number, or pass --overwrite to replace it."
-    )
-
-
-def _guard(dataset_id: int, exports: list[Path], keys: Path, overwrite: bool) -> None:
-    """Refuse, before any work, what would lose data or put identifiers where datasets are shared from."""
+def _existing(dataset_id: int, exports: list[Path], keys: Path) -> Path | None:
+    """Our earlier dataset of this number. Refuses what would lose data, or put identifiers among shared datasets."""
     raw, preprocessed, models = (paths.dataset_folders(name, dataset_id) for name in paths.ROOTS)
     for folder in raw + preprocessed:
-        if inside := [path for path in exports if path.resolve().is_relative_to(folder.resolve())]:
+        inside = [path for path in exports if path.resolve().is_relative_to(folder.resolve())]
+        if inside:
             raise InputError(f"{inside[0]} lies in {folder}, which would be replaced. Choose another number.")
         if any(map(folder.samefile, models)):
             raise InputError(f"{folder} may hold models, and would be replaced. Give nnUNet_results its own folder.")
-    for folder in raw or preprocessed:
-        content = read_json(folder / "dataset.json")
-        if not overwrite and any(folder.glob("*")) and not (isinstance(content, dict) and KEY in content):
-            raise _occupied(folder, "was not made by `convert`")
     for name in paths.ROOTS:
         if keys.resolve().is_relative_to(paths.root(name).resolve()):
             raise InputError(f"{keys} lies in {name}, which gets copied and shared. Give --keys a folder outside it.")
+    for folder in raw + preprocessed:
+        clear_dead(folder)
+    raw = [folder for folder in raw if any(folder.glob("*"))]
+    if len(raw) > 1:
+        raise InputError(f"{raw[0]} and {raw[1].name} have one number. Move one away, or choose another number.")
+    for folder in raw + preprocessed:
+        ours = read_info(folder) or (folder / MANIFEST).exists()
+        has_key = any(key.name.startswith(f"{folder.name}-") for key in keys.glob("*.csv"))
+        someone_elses = read_json(folder / "dataset.json") is not None or not has_key
+        if not ours and someone_elses and any(folder.glob("*")):
+            raise InputError(
+                f"{folder} already exists, and was not made by `convert`, so it is never replaced. "
+                "Choose another number, or move it away."
+            )
+    return next(iter(raw), None)
 
 
 def _find(
-    exports: list[Path], exclude: Collection[str], series: str | None, structure_set: str | None
+    exports: list[Path], series: str | None, structure_set: str | None
 ) -> tuple[dict[CaseSource, Path], list[str]]:
     """The cases of all exports, each with its export, and what was left out."""
     sources: dict[CaseSource, Path] = {}
@@ -183,85 +212,108 @@ def _find(
     for source, export in sources.items():
         if uses[source.name] > 1:
             source.name = (export / source.name).as_posix()
-    if unknown := sorted(set(exclude) - {source.name for source in sources}):
-        raise InputError(f"--exclude names {unknown[0]!r}, which is no case here. `nnunet-pelvic inspect` lists them.")
-    problems += [f"{source.name}: It was excluded on request." for source in sources if source.name in exclude]
-    return {source: export for source, export in sources.items() if source.name not in exclude}, problems
+    return sources, problems
 
 
-def _make_private(keys: Path, records: Path) -> None:
+def _named(names: Collection[str], sources: Collection[CaseSource], option: str) -> list[CaseSource]:
+    found = []
+    for name in [names] if isinstance(names, str) else names:
+        cases = cases_named(name, [*sources])
+        if not cases:
+            raise InputError(f"{option} names {name!r}, which is no case here. `nnunet-pelvic inspect` lists them.")
+        found += cases
+    return list(dict.fromkeys(found))
+
+
+def _with_test_cases(stated: dict[CaseSource, Statement], names: Collection[str]) -> dict[CaseSource, Statement]:
+    return stated | {source: replace(stated[source], split="test") for source in _named(names, stated, "--test-case")}
+
+
+def _exclude(sources: dict[CaseSource, Path], names: Collection[str]) -> list[str]:
+    """Take cases out of `sources`, and say so."""
+    excluded = _named(names, sources, "--exclude")
+    for source in excluded:
+        del sources[source]
+    return [f"{source.name}: It was excluded on request." for source in excluded]
+
+
+def _survey(
+    sources: Mapping[CaseSource, Path],
+    stated: Mapping[CaseSource, Statement],
+    staging: Staging,
+    workers: int | None,
+    *,
+    write: bool,
+) -> tuple[list[Entry], list[str]]:
+    """The usable cases, and a sentence for each other."""
+
+    def stage(source: CaseSource) -> Record:
+        return staging.convert(source, sources[source], stated[source], write=write)
+
+    outcomes = dict(each(stage, [*sources], "Converting", workers=workers))
+    audits = {source: record.audit for source, record in outcomes.items() if isinstance(record, Record)}
+    verdicts = judge(audits, staging.protocol, stated)
+    entries, left_out = [], []
+    for source, outcome in outcomes.items():
+        if isinstance(outcome, InputError):
+            left_out.append(f"{source.name}: {outcome}")
+        elif verdicts[source].usable:
+            entries.append(Entry(source, outcome, verdicts[source], stated[source].split))
+        else:
+            left_out.append(f"{source.name}: {_why_unusable(verdicts[source], staging.protocol)}")
+    return entries, left_out
+
+
+def _why_unusable(verdict: Verdict, protocol: Protocol) -> str:
+    if verdict.doubts:
+        causes = " ".join(doubt.message for doubt in verdict.doubts)
+        return spoken(f"{causes} Correct the export, or overrule this with --keep {verdict.doubts[0].reason}.")
+    unmatched = verdict.audit.unmatched[:12]
+    sentences = [f"It has no contour of any structure of {protocol.name}."]
+    sentences += [f"Its ROIs include {', '.join(map(repr, unmatched))}."] if unmatched else []
+    return " ".join([*sentences, *verdict.audit.notes, "`nnunet-pelvic inspect` suggests aliases."])
+
+
+def _nobody(exports: list[Path], left_out: list[str]) -> InputError:
+    more = f" And {len(left_out) - 3} more." if len(left_out) > 3 else ""
+    return InputError(f"No patient of {', '.join(map(str, exports))} can be used. {' '.join(left_out[:3])}{more}")
+
+
+@contextmanager
+def _resumable(staging: Staging, keys: Path, *, keep_records: bool) -> Iterator[None]:
+    """Clear the staged images afterwards. Only Ctrl-C, or a kill, leaves them for the next run to go on with."""
     try:
         keys.mkdir(0o700, parents=True, exist_ok=True)
-        records.mkdir(0o700, exist_ok=True)
+        staging.records.mkdir(0o700, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"{keys} cannot hold the pseudonym key: {error.strerror}. Give --keys a private folder of yours."
         ) from error
+    try:
+        yield
+    except (Exception, SystemExit):
+        remove(staging.images)
+        if not keep_records:
+            remove(staging.records)
+            with suppress(OSError):
+                keys.rmdir()
+        raise
+    remove(staging.images)
 
 
 def _folder_name(dataset_id: int, protocol: Protocol) -> str:
-    """nnU-Net stops if one number has two names, so where there are models, which are kept, their name stays."""
-    if models := paths.dataset_folders("nnUNet_results", dataset_id):
+    """Where there are models, which are kept, their name stays."""
+    models = paths.dataset_folders("nnUNet_results", dataset_id)
+    if models:
         log.warning("The models in %s are kept. They were trained before this conversion.", models[0])
         return models[0].name
     return f"Dataset{dataset_id:03d}_{re.sub('[^A-Za-z0-9-]+', '_', protocol.name).strip('_') or 'protocol'}"
 
 
-def _write_key(path: Path, layout: Layout, exports: dict[CaseSource, Path], left_out: list[str]) -> None:
-    folds = {name: number for number, fold in enumerate(layout.folds) for name in fold["val"]}
-    rows: list[dict[str, object]] = [
-        {
-            "pseudonym": name,
-            "split": "train" if name in folds else "test",
-            "fold": folds.get(name),
-            "case": source.name,
-            "source": (source.path if source.path.is_relative_to(exports[source]) else exports[source]).absolute(),
-            "unknown": "; ".join(record.unknown),
-            "notes": " ".join(record.notes),
-        }
-        for name, (source, record) in layout.cases.items()
-    ]
-    rows += [{"split": "left out", "notes": reason} for reason in left_out]
-    write_table(path, [{**row, "format_version": 1} for row in rows], overwrite=True)
-    path.chmod(0o600)
-
-
-def _swap_in(partial: Path, folder: Path, stale: list[Path]) -> None:
-    """Put a finished dataset in the place of what it replaces."""
-    replaced = partial.with_name("old")
-    _remove(replaced)
-    for old in stale:
-        if old == folder:
-            old.rename(replaced)
-        else:
-            _remove(old)
-    partial.rename(folder)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _report(layout: Layout, left_out: list[str]) -> None:
-    for source, record in sorted(layout.cases.values(), key=lambda pair: pair[0].name):
-        for note in record.notes:
-            log.warning("%s: %s", source.name, note)
-    for reason in left_out:
-        log.warning("Left out: %s", reason)
-    cases = layout.info.cases.values()
-    for name in layout.info.protocol.names:
-        if missing := sum(name in case.unknown for case in cases):
-            log.info("%s is unknown in %d of %d training cases, which its loss leaves out.", name, missing, len(cases))
-    if layout.dropped:
-        log.warning(
-            "No training patient has a contour of %s. The dataset and its models will lack these structures. "
-            "If they go by other names, `nnunet-pelvic inspect` suggests aliases.",
-            ", ".join(layout.dropped),
-        )
-    if len(layout.folds) == 1:
-        log.warning("There is one training patient, so its one fold validates on what it was trained on.")
-    elif len(layout.folds) < FOLDS:
-        log.warning("There are only %d training patients, and as many folds.", len(layout.folds))
+def _name_alike(dataset_id: int, name: str) -> None:
+    """nnU-Net stops if one number has two names."""
+    for root in ("nnUNet_raw", "nnUNet_preprocessed"):
+        for folder in paths.dataset_folders(root, dataset_id):
+            prune(folder)
+            if folder.exists() and folder.name != name:
+                folder.rename(folder.with_name(name))

@@ -1,7 +1,9 @@
 """A first protocol, drafted from the ROI names of a cohort."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -61,7 +63,17 @@ def draft_protocol(patients: Mapping[str, int], total: int) -> tuple[Protocol, s
         text += f"\n[[structures]]  # in {min(groups[key].total(), total)} of {total}\n{_toml(table)}"
     if unused := [(roi, count) for key, rois in groups.items() if key not in tables for roi, count in rois.items()]:
         text += "\n# Not used:\n" + "".join(f"#   {roi!r} in {count} of {total}\n" for roi, count in unused)
-    return Protocol.model_validate({"name": "draft", "structures": list(tables.values())}), text
+    return Protocol.model_validate({"name": "draft", "structures": list(tables.values())}), text + _seal(text)
+
+
+def _seal(text: str) -> str:
+    return f"\n# Checksum {zlib.crc32(text.encode()):08x}: `inspect` does not replace this draft once you have edited it.\n"
+
+
+def is_untouched_draft(file: Path) -> bool:
+    text = file.read_text("utf-8")
+    body = text[: -len(_seal(""))]
+    return not text or text == body + _seal(body)
 
 
 def _is_own_organ(rois: Counter[str], total: int) -> bool:

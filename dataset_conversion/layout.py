@@ -1,45 +1,70 @@
-"""What a dataset is to hold, decided from the patients' records, and the writing of it."""
+"""What a dataset is to hold, decided from the patients' records and the roster, and the writing of it."""
 
-import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnunet_pelvic.case import Case
+from nnunet_pelvic.cohort.absence import CASE_FILE, CaseFile
+from nnunet_pelvic.cohort.cohort_table import Split
 from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.splits import group_patients, hold_out, make_folds
-from nnunet_pelvic.dataset_conversion.staging import Record, Stage, digest
-from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.dataset_conversion.audit import Verdict
+from nnunet_pelvic.dataset_conversion.folder import (
+    HELD_OUT,
+    first_damaged,
+    read_info,
+    read_json,
+    read_manifest,
+    write_manifest,
+    written_files,
+)
+from nnunet_pelvic.dataset_conversion.roster import Member, Roster
+from nnunet_pelvic.dataset_conversion.splits import Patient, group_patients, hold_out, make_folds
+from nnunet_pelvic.dataset_conversion.staging import Record, Staging, digest
+from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.image_files import read_volume, write_volume
+from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.structures.codes import code_table, decode
 from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
 from nnunet_pelvic.structures.protocol import Protocol
-from nnunet_pelvic.work import each
+from nnunet_pelvic.work import every
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = "held_out"
+DIFFERS = "differs from what these exports, protocol and options give"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One usable case, and the split that the user names for it."""
+
+    source: CaseSource
+    record: Record
+    verdict: Verdict
+    named: Split | None
 
 
 @dataclass(frozen=True)
 class Layout:
     """Attributes:
-    cases: Every case, by pseudonym. Those that `info` lacks are the test split.
+    cases: Every case, by pseudonym.
     dropped: Structures of the protocol that no training case has, and that the dataset therefore lacks.
+    moved: Cases that were in the other split before.
     """
 
     info: DatasetInfo
-    cases: dict[str, tuple[CaseSource, Record]]
+    cases: dict[str, Entry]
     folds: list[dict[str, list[str]]]
     dropped: tuple[str, ...]
-
-    @property
-    def test(self) -> tuple[str, ...]:
-        return tuple(name for name in self.cases if name not in self.info.cases)
+    roster: Roster
+    moved: tuple[str, ...]
 
     def files(self, name: str) -> tuple[str, str]:
         """The image and the labels of a case, from the dataset's folder."""
@@ -49,72 +74,168 @@ class Layout:
     def documents(self) -> dict[str, Any]:
         return {"dataset.json": self.info.to_dataset_json(), "splits_final.json": self.folds}
 
-    def is_in(self, folder: Path) -> bool:
-        """Whether `folder` holds this dataset, with no case missing and none added."""
-        found = {
-            path.relative_to(folder).as_posix()
-            for kind in ("images", "labels")
-            for path in folder.glob(f"{kind}T?/*.gz")
-        }
-        return (
-            found == {file for name in self.cases for file in self.files(name)}
-            and all(read_json(folder / name) == content for name, content in self.documents().items())
-            and all((folder / HELD_OUT / name).is_dir() for name in self.test)
-        )
+    def labels(self, name: str, staging: Staging) -> Volume:
+        return staging.labels(self.cases[name].record, self.cases[name].verdict.contours, self.info)
 
 
-def read_json(path: Path) -> Any:
-    """A file's content, or None if it is absent or damaged."""
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
+def lay_out(entries: list[Entry], protocol: Protocol, earlier: Roster, test: float | None, *, new: bool) -> Layout:
+    """Give pseudonyms, splits and codes.
+
+    Args:
+        new: Whether the roster is another dataset's.
+    """
+    cases = _give_pseudonyms(entries, earlier)
+    members = {name: Member.of(entry.source, entry.record) for name, entry in cases.items()}
+    patients = [_patient(group, cases, members, earlier, protocol) for group in _groups(members)]
+
+    # Patients change sides only when the user asks for another split, and not because the cohort changed.
+    request = digest(None if test is None else float(test), [p.cases for p in patients if p.named == "test"])
+    same_cohort = set(cases) == {name for name, member in earlier.members.items() if member.present}
+    first_split = all(member.split != "test" for member in earlier.members.values())
+    may_move = request != earlier.request and (same_cohort or first_split or (new and earlier.request is not None))
+    held = hold_out(patients, test, may_move=may_move)
+    folds = make_folds([patient for patient in patients if patient not in held])
+
+    fold_of = {name: number for number, fold in enumerate(folds) for name in fold["val"]}
+    roster = {name: member.model_copy(update={"present": False}) for name, member in earlier.members.items()}
+    moved: list[str] = []
+    for patient in patients:
+        split = "test" if patient in held else "train"
+        moved += patient.cases if patient.split not in (None, split) else ()
+        for name in patient.cases:
+            roster[name] = members[name].model_copy(update={"split": split, "fold": fold_of.get(name, patient.fold)})
+    issued = max(earlier.issued, *(int(name.removeprefix("case_")) for name in cases))
+
+    for name in cases.keys() - fold_of.keys():
+        cases[name] = replace(cases[name], verdict=cases[name].verdict.as_reference())
+    info, dropped = _describe(cases, protocol, folds)
+    return Layout(info, cases, folds, dropped, Roster(members=roster, issued=issued, request=request), tuple(moved))
 
 
-def lay_out(converted: Sequence[tuple[CaseSource, Record]], protocol: Protocol, test: float) -> Layout:
-    """Give pseudonyms, splits and codes. Cases are numbered in the order of their hashes, which reveals nothing."""
-    ordered = sorted(converted, key=lambda pair: (pair[1].content, pair[0].name))
-    cases = {f"case_{number:04d}": pair for number, pair in enumerate(ordered, 1)}
-    marks = {name: [("patient", source.patient_key), ("scan", record.scan)] for name, (source, record) in cases.items()}
-    groups, _ = hold_out(group_patients(marks), test)
-    training = {name: cases[name][1] for name in sorted(name for group in groups for name in group)}
-    dropped = tuple(name for name in protocol.names if all(name in record.unknown for record in training.values()))
+def _give_pseudonyms(entries: list[Entry], earlier: Roster) -> dict[str, Entry]:
+    """Newcomers are numbered in the order of their hashes, which reveals nothing."""
+    ordered = sorted(entries, key=lambda entry: (entry.record.content, entry.source.name))
+    names = earlier.recognise({entry.source: Member.of(entry.source, entry.record) for entry in ordered})
+    newcomers = [entry.source for entry in ordered if entry.source not in names]
+    names |= {source: f"case_{number:04d}" for number, source in enumerate(newcomers, earlier.issued + 1)}
+    return dict(sorted(((names[entry.source], entry) for entry in ordered), key=lambda item: item[0]))
+
+
+def _groups(members: Mapping[str, Member]) -> list[list[str]]:
+    return group_patients({name: member.marks for name, member in members.items()})
+
+
+def _patient(
+    group: list[str], cases: Mapping[str, Entry], members: Mapping[str, Member], earlier: Roster, protocol: Protocol
+) -> Patient:
+    """A patient's place is that of their cases; with only new ones, that of any scan of theirs that has left."""
+    named = {cases[name].named for name in group} - {None}
+    if len(named) > 1:
+        listed = name_some(cases[name].source.name for name in group)
+        raise InputError(f"{listed} are one patient, but are named for both training and the test. Choose one.")
+    marks = {mark for name in group for mark in members[name].marks}
+    before = [earlier.members[name] for name in group if name in earlier.members]
+    before = [member for member in before if member.present] or before
+    before = before or [member for member in earlier.members.values() if member.marks & marks]
+    before.sort(key=lambda member: member.split != "train")  # a model may have seen a patient who was in both
+    place = before[0] if before else Member()
+    unknown = cases[group[0]].verdict.info(protocol).unknown
+    return Patient(tuple(group), unknown, next(iter(named), None), place.split, place.fold)
+
+
+def _describe(
+    cases: Mapping[str, Entry], protocol: Protocol, folds: list[dict[str, list[str]]]
+) -> tuple[DatasetInfo, tuple[str, ...]]:
+    """The dataset's description, and the structures that it lacks."""
+    infos = {name: entry.verdict.info(protocol) for name, entry in cases.items()}
+    training = sorted(name for fold in folds for name in fold["val"])
+    not_there = [{*infos[name].unknown, *infos[name].absent} for name in training]
+    dropped = tuple(name for name in protocol.names if all(name in names for names in not_there))
+    if dropped == protocol.names:
+        raise InputError(f"No training patient has a contour of any structure of {protocol.name}. Add some who do.")
     protocol = protocol.without(dropped)
-    infos = {
-        name: CaseInfo(unknown=tuple(n for n in record.unknown if n not in dropped), position=record.position)
-        for name, record in training.items()
-    }
-    seen = {tuple(n for n in members if n not in dropped) for _, record in ordered for members in record.table}
-    codes = code_table(protocol, seen)
-    folds = make_folds(groups, {name: info.unknown for name, info in infos.items()})
-    whole = digest(protocol.model_dump_json(), codes, folds, [record.content for _, record in ordered])
-    return Layout(DatasetInfo(digest=whole, protocol=protocol, codes=codes, cases=infos), cases, folds, dropped)
+    infos = {name: info.without(dropped) for name, info in infos.items()}
+    tables = (entry.record.combinations(entry.verdict.contours - set(dropped)) for entry in cases.values())
+    codes = code_table(protocol, {members for table in tables for members in table})
+    contents = [
+        (name, entry.record.content, sorted(entry.verdict.contours), infos[name].model_dump_json())
+        for name, entry in cases.items()
+    ]
+    whole = digest(protocol.model_dump_json(exclude_defaults=True), codes, folds, contents)
+    held_out = {name: info for name, info in infos.items() if name not in training}
+    trained = {name: infos[name] for name in training}
+    return DatasetInfo(digest=whole, protocol=protocol, codes=codes, cases=trained, held_out=held_out), dropped
 
 
-def write_dataset(layout: Layout, stage: Stage, folder: Path, workers: int | None) -> None:
-    """Fill an empty folder. The CTs are moved there from the stage."""
+def difference(layout: Layout, folder: Path, staging: Staging) -> str | None:
+    """How a folder differs from a dataset, as the end of a sentence; None if it holds it, with every file whole."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return _difference_from_format_1(layout, folder, staging)
+    damaged = first_damaged(folder, manifest)
+    if damaged:
+        return f"its {damaged} is missing, damaged or changed"
+    return None if all(read_json(folder / name) == text for name, text in layout.documents().items()) else DIFFERS
+
+
+def _difference_from_format_1(layout: Layout, folder: Path, staging: Staging) -> str | None:
+    """It has no checksums, so its images are read. If it is the same it stays as it is, and its models still match."""
+    old, new = read_info(folder), layout.info
+    if old is None or old.format_version != 1 or read_json(folder / "splits_final.json") != layout.folds:
+        return DIFFERS
+    cases = {name: info.model_copy(update={"scan": None}) for name, info in new.cases.items()}
+    if (old.protocol, old.codes, old.cases) != (new.protocol, new.codes, cases):
+        return DIFFERS
+    files = {file for file in written_files(folder, layout.roster.members) if file.endswith(".nii.gz")}
+    expected = {file for name in layout.cases for file in layout.files(name)}
+    expected |= {f"{HELD_OUT}/{name}/ct.nii.gz" for name in new.held_out}
+    if expected != {file for file in files if file in expected or not file.startswith(HELD_OUT)}:
+        return DIFFERS
+
+    def is_same(name: str) -> bool:
+        ours = read_volume(staging.ct_file(layout.cases[name].record)), layout.labels(name, staging)
+        theirs = (read_volume(folder / file) for file in layout.files(name))
+        pairs = zip(ours, theirs, strict=True)
+        return all(a.grid.matches(b.grid) and np.array_equal(a.array, b.array) for a, b in pairs)
+
+    try:
+        every(lambda file: read_volume(folder / file).grid, sorted(files), "Checking")
+    except InputError as error:
+        return f"is damaged ({str(error).rstrip('.')})"
+    return None if all(every(is_same, list(layout.cases), "Comparing")) else DIFFERS
+
+
+def write_dataset(layout: Layout, staging: Staging, folder: Path, workers: int | None) -> None:
+    """Fill an empty folder. The staged CTs are moved there."""
     for subfolder in {Path(file).parent for name in layout.cases for file in layout.files(name)}:
-        (folder / subfolder).mkdir(parents=True)
+        (folder / subfolder).mkdir()
+    if layout.info.held_out:
+        (folder / HELD_OUT).mkdir()
 
     def write_labels(name: str) -> None:
-        source, record = layout.cases[name]
-        labels = stage.labels(record, layout.info)
+        labels = layout.labels(name, staging)
         write_volume(labels, folder / layout.files(name)[1])
-        if name in layout.info.cases:
-            return
-        protocol, dose = layout.info.protocol, None
-        try:
-            dose = source.dose()
-        except InputError as error:
-            log.warning("%s is held out without its dose. %s", source.name, error)
-        masks = decode(labels, layout.info)
-        known = tuple(protocol[n].with_shape(mask) for n, mask in masks.items() if n not in record.unknown)
-        write_mask_folder(Case(name, read_volume(stage.ct_file(record)), known, dose), folder / HELD_OUT / name)
+        if name in layout.info.held_out:
+            ct = read_volume(staging.ct_file(layout.cases[name].record))
+            _write_held_out(layout, name, ct, labels, folder / HELD_OUT / name)
 
-    for _, outcome in each(write_labels, list(layout.cases), "Writing labels", workers=workers):
-        if isinstance(outcome, InputError):
-            raise outcome
-    for name, (_, record) in layout.cases.items():
-        stage.ct_file(record).replace(folder / layout.files(name)[0])
+    every(write_labels, list(layout.cases), "Writing labels", workers=workers)
+    for name, entry in layout.cases.items():
+        shutil.move(staging.ct_file(entry.record), folder / layout.files(name)[0])
     for name, content in layout.documents().items():
         write_json(folder / name, content)
+    write_manifest(folder, layout.roster.issued)
+
+
+def _write_held_out(layout: Layout, name: str, ct: Volume, labels: Volume, folder: Path) -> None:
+    """An absent structure gets an empty mask, and an unknown one none."""
+    source, info = layout.cases[name].source, layout.info.held_out[name]
+    dose = None
+    try:
+        dose = source.dose()
+    except InputError as error:
+        log.warning("%s is held out without its dose. %s", source.name, error)
+    masks = decode(labels, layout.info)
+    known = tuple(layout.info.protocol[n].with_shape(mask) for n, mask in masks.items() if n not in info.unknown)
+    write_mask_folder(Case(name, ct, known, dose), folder)
+    write_json(folder / CASE_FILE, CaseFile(case=info).model_dump(mode="json"))

@@ -1,16 +1,32 @@
-"""Folds and the test split, which divide patients and not scans."""
+"""Folds and the test split, which divide patients and not scans, and in which patients stay where they were."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
+from nnunet_pelvic.cohort.cohort_table import Split
 from nnunet_pelvic.errors import InputError
 
 FOLDS = 5
 
-Group = list[str]
+
+@dataclass(frozen=True)
+class Patient:
+    """Attributes:
+    cases: The pseudonyms of the patient's scans.
+    unknown: The structures that are not known in the first.
+    named: The split that the user asks for.
+    split, fold: Where an earlier conversion put the patient.
+    """
+
+    cases: tuple[str, ...]
+    unknown: tuple[str, ...] = ()
+    named: Split | None = None
+    split: Split | None = None
+    fold: int | None = None
 
 
-def group_patients(marks: Mapping[str, Iterable[Hashable]]) -> list[Group]:
+def group_patients(marks: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """Join the cases that share any mark, such as a patient or a scan, directly or through others."""
     leader = {case: case for case in marks}
 
@@ -30,26 +46,50 @@ def group_patients(marks: Mapping[str, Iterable[Hashable]]) -> list[Group]:
     return list(groups.values())
 
 
-def check_test_size(test: float) -> None:
+def wanted_for_test(test: float, patients: int) -> int:
+    """How many of `patients` to hold out. `test` is a number or, below 1, a share."""
     if not (0 <= test < 1 or (test >= 1 and float(test).is_integer())):
         raise InputError(f"--test {test} is neither a number of patients nor a share below 1. Give one like 15 or 0.1.")
+    count = int(test) if test >= 1 else max(round(test * patients), int(test > 0))
+    if count >= patients > 0:
+        raise InputError(f"Holding out {count} of {patients} patients leaves none to train on. Lower --test.")
+    return count
 
 
-def hold_out(groups: Sequence[Group], test: float) -> tuple[list[Group], list[Group]]:
-    """The training and the test patients. `test` is a number of patients or, below 1, their share."""
-    count = int(test) if test >= 1 else max(round(test * len(groups)), int(test > 0))
-    if count >= len(groups):
-        raise InputError(f"Holding out {count} of {len(groups)} patients leaves none to train on. Lower --test.")
-    return list(groups[: len(groups) - count]), list(groups[len(groups) - count :])
+def hold_out(patients: Sequence[Patient], test: float | None, *, may_move: bool) -> list[Patient]:
+    """The test patients: those who are named, those who were before, and newcomers until there are `test` of them.
 
-
-def make_folds(groups: Sequence[Group], unknown: Mapping[str, Sequence[str]]) -> list[dict[str, list[str]]]:
-    """nnU-Net's ``splits_final.json``. A lone patient is both training and validation data.
-
-    Patients who lack the same structures are dealt out in turn, so that a rare structure is spread over the folds.
+    Args:
+        may_move: Whether earlier patients may change sides to reach that number.
     """
-    count = min(FOLDS, len(groups))
-    ordered = sorted(groups, key=lambda group: tuple(unknown[group[0]]))
-    cases = {case for group in groups for case in group}
-    held = [{case for group in ordered[fold::count] for case in group} for fold in range(count)]
+    free = [patient for patient in reversed(patients) if patient.named is None]
+    named = [patient for patient in patients if patient.named == "test"]
+    staying = [patient for patient in free if patient.split == "test"]
+    candidates = [patient for patient in free if patient.split is None]
+    count = 0 if test is None else wanted_for_test(test, len(patients))
+    if may_move and test is not None:
+        candidates = staying + candidates + [patient for patient in free if patient.split == "train"]
+        staying = []
+    held = named + staying
+    held += candidates[: max(count - len(held), 0)]
+    if len(held) == len(patients):
+        raise InputError(f"All {len(held)} patients are test patients. Add others, or name or ask for fewer (--test).")
+    return held
+
+
+def make_folds(patients: Sequence[Patient]) -> list[dict[str, list[str]]]:
+    """nnU-Net's ``splits_final.json``. A fold that holds every patient is both training and validation data.
+
+    A newcomer joins the smallest fold, and of those the one with the fewest who lack the same structures.
+    """
+    folds = [[patient for patient in patients if patient.fold == fold] for fold in range(FOLDS)]
+    newcomers = [patient for patient in patients if patient.fold is None]
+    for patient in sorted(newcomers, key=lambda patient: patient.unknown):
+        alike = Counter(n for n, fold in enumerate(folds) for other in fold if other.unknown == patient.unknown)
+        _, _, number = min((len(fold), alike[n], n) for n, fold in enumerate(folds))
+        folds[number].append(patient)
+    while not folds[-1]:
+        folds.pop()
+    cases = {case for patient in patients for case in patient.cases}
+    held = [{case for patient in fold for case in patient.cases} for fold in folds]
     return [{"train": sorted(cases - val or val), "val": sorted(val)} for val in held]

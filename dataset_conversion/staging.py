@@ -1,6 +1,8 @@
 """One patient's conversion, kept on disk so that it can be resumed and memory does not grow with the cohort."""
 
 import hashlib
+import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,40 +11,36 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from nnunet_pelvic import __version__
-from nnunet_pelvic.cohort.mask_folder import LEGEND, ImageCase, even_grid
+from nnunet_pelvic.cohort.absence import CASE_FILE
+from nnunet_pelvic.cohort.cohort_table import Statement
+from nnunet_pelvic.cohort.mask_folder import LEGEND, ImageCase
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.checks import implant, not_hounsfield, swapped_pairs
+from nnunet_pelvic.dataset_conversion.audit import Audit, examine
+from nnunet_pelvic.dataset_conversion.checks import implant
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import new_file
 from nnunet_pelvic.geometry.grid import Grid, Shape, box_between, shape3
 from nnunet_pelvic.geometry.image_files import write_volume
-from nnunet_pelvic.geometry.volume import AIR_HU, Volume
+from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.structures.codes import Combination, combine, recode
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
-from nnunet_pelvic.structures.matching import protocol_masks
 from nnunet_pelvic.structures.protocol import Protocol
+
+RECORD_FORMAT = 2
 
 
 def digest(*parts: object) -> str:
     """A hash of arrays' bytes and other values' text."""
     result = hashlib.sha256()
     for part in parts:
-        result.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
+        result.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
     return result.hexdigest()[:32]
-
-
-def compact(ct: Volume) -> Volume:
-    """The CT as 16-bit integers if that loses nothing, and otherwise as float32."""
-    if ct.array.dtype == np.int16:
-        return ct
-    whole = np.clip(ct.array, -(2**15), 2**15 - 1, dtype=np.float32).astype(np.int16)
-    return Volume(whole if np.array_equal(whole, ct.array) else ct.array.astype(np.float32), ct.grid)
 
 
 def input_files(source: CaseSource) -> list[Path]:
     """The files that a case's CT and structures are read from."""
     if isinstance(source, ImageCase):
-        files = [source.ct_file, *source.mask_files, source.path / LEGEND]
+        files = [source.ct_file, *source.mask_files, source.path / LEGEND, source.path / CASE_FILE]
     else:
         files = [*(source.series.files if source.series else ()), source.structure_set_file()]
     return [file for file in files if file and file.is_file()]
@@ -62,25 +60,25 @@ class Record(BaseModel):
 
     Attributes:
         signature: Changes with the source files, the protocol and the options. It names the files.
-        scan: A hash of the CT's voxels, which finds duplicates whatever they are called.
-        content: A hash of everything that goes into the dataset.
+        content: A hash of the CT and of every contour.
         start: Where on `grid` the box of labels begins.
-        table: The structures that each of this patient's own labels stands for.
+        table: The structures whose own contours each of this patient's labels stands for.
     """
 
     signature: str
-    scan: str
     content: str
     grid: Grid
     start: Shape
     table: list[Combination]
-    unknown: tuple[str, ...]
-    position: str | None
-    notes: list[str]
+    audit: Audit
+
+    def combinations(self, contours: Collection[str]) -> list[Combination]:
+        """`table`, with only these structures' contours."""
+        return [tuple(name for name in members if name in contours) for members in self.table]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Staging:
     """Attributes:
     images: Holds CTs and labels until they move into the dataset. It is on the dataset's file system.
     records: Holds the records, which may quote ROI names and so are private. They outlive the conversion.
@@ -97,26 +95,26 @@ class Stage:
     def _labels_file(self, record: Record) -> Path:
         return self.images / f"{record.signature}.npz"
 
-    def has_images(self, record: Record) -> bool:
-        return self.ct_file(record).exists() and self._labels_file(record).exists()
-
-    def labels(self, record: Record, info: DatasetInfo) -> Volume:
+    def labels(self, record: Record, contours: Collection[str], info: DatasetInfo) -> Volume:
+        """These structures' contours, in a dataset's codes."""
         with np.load(self._labels_file(record)) as stored:
             labels = stored["labels"]
         box = box_between(record.start, np.add(record.start, labels.shape))
-        return recode(labels, box, record.table, record.grid, info)
+        return recode(labels, box, record.combinations(contours), record.grid, info)
 
-    def convert(self, source: CaseSource, export: Path, *, write: bool) -> Record:
+    def convert(self, source: CaseSource, export: Path, stated: Statement, *, write: bool) -> Record:
         """A patient's record, and with `write` the images too. What an earlier run made of the same files is reused."""
         files = [_state(file, export) for file in input_files(source)]
-        options = __version__, self.protocol.model_dump_json(), self.exclude_metal
-        signature = digest(options, export.absolute(), source.name, files)
+        options = __version__, RECORD_FORMAT, self.protocol.model_dump_json(), self.exclude_metal
+        said = stated.sex, sorted(stated.absent), sorted(stated.keep)
+        signature = digest(options, said, export.absolute(), source.name, files)
         record_file = self.records / f"{signature}.json"
         with suppress(FileNotFoundError, ValidationError):
             record = Record.model_validate_json(record_file.read_bytes())
-            if not write or self.has_images(record):
+            has_images = self.ct_file(record).exists() and self._labels_file(record).exists()
+            if has_images or not write:
                 return record
-        record, ct, labels = self._read(source, signature)
+        record, ct, labels = self._read(source, stated, signature)
         if write:
             with new_file(self.ct_file(record), overwrite=True) as partial:
                 write_volume(ct, partial)
@@ -126,39 +124,15 @@ class Stage:
             partial.write_text(record.model_dump_json(), encoding="utf-8")
         return record
 
-    def _read(self, source: CaseSource, signature: str) -> tuple[Record, Volume, np.ndarray]:
-        structures = source.structures()
-        if not structures:
-            raise InputError("It has no structure set or masks. Export its contours with the CT.")
-        ct = compact(source.ct())
-        found = protocol_masks(structures, self.protocol, ct.grid, outline=False)
-        grid, notes = even_grid(ct.grid), [*found.notes, *swapped_pairs(found.masks, self.protocol)]
-        masks = {name: moved for name, mask in found.masks.items() if not (moved := mask.on(grid)).empty}
-        if not masks:
-            named = f" Its ROIs include {', '.join(map(repr, found.unmatched[:12]))}." if found.unmatched else ""
-            raise InputError(
-                " ".join([f"It has no contour of any structure of {self.protocol.name}.{named}", *notes])
-                + " `nnunet-pelvic inspect` suggests aliases."
-            )
-        if self.exclude_metal and (metal := implant(ct)):
+    def _read(self, source: CaseSource, stated: Statement, signature: str) -> tuple[Record, Volume, np.ndarray]:
+        audit, ct, masks = examine(source, self.protocol, stated)
+        metal = implant(ct) if self.exclude_metal else None
+        if metal:
             raise InputError(f"It has {metal}.")
-        notes += not_hounsfield(ct)
-        scan = digest(ct.array)
-        if ct.grid.uneven is not None:
-            notes.append(f"Its slices are unevenly spaced, and were resampled to {grid.spacing[0]:.3g} mm.")
-            ct = Volume(ct.on(grid, outside=AIR_HU).array.round().astype(ct.array.dtype), grid)
         labels, box, table = combine(masks)
         labels = labels.astype(np.min_scalar_type(len(table)))
         start = shape3([part.start for part in box])
-        record = Record(
-            signature=signature,
-            scan=scan,
-            content=digest(scan, grid, start, labels.shape, labels, table, source.position),
-            grid=grid,
-            start=start,
-            table=table,
-            unknown=tuple(name for name in self.protocol.names if name not in masks),
-            position=source.position,
-            notes=notes,
-        )
+        voxels = zlib.crc32(np.ascontiguousarray(ct.array))  # the scan's digest does not see every one
+        content = digest(audit.scan, voxels, ct.grid, start, labels.shape, labels, table)
+        record = Record(signature=signature, content=content, grid=ct.grid, start=start, table=table, audit=audit)
         return record, ct, labels

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from nnunet_pelvic.cli.convert import CohortTable, Keep
 from nnunet_pelvic.cli.options import OptionalProtocol, Overwrite, SeriesChoice, StructureSetChoice
 
 
@@ -10,22 +11,26 @@ def command(
     export: Annotated[Path, Argument(help="A DICOM tree, a zip file or mask folders.")],
     protocol: OptionalProtocol = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Save the tables and the draft in a folder.")] = None,
+    cohort: CohortTable = None,
+    keep: Keep = None,
     series: SeriesChoice = None,
     structure_set: StructureSetChoice = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Audit a cohort before training, and draft a protocol from its names."""
-    from nnunet_pelvic.dataset_conversion.inspect import inspect
-    from nnunet_pelvic.files import require_free
+    from nnunet_pelvic.dataset_conversion.inspect import SAVED, inspect
+    from nnunet_pelvic.files import check_folder
 
     if output:
-        require_free(output, overwrite=overwrite)
-    result = inspect(export, protocol, series=series, structure_set=structure_set)
+        check_folder(output, SAVED, inputs=[protocol, cohort], overwrite=overwrite)
+    result = inspect(export, protocol, cohort=cohort, keep=keep or (), series=series, structure_set=structure_set)
     if output:
         result.save(output, overwrite=overwrite)
     names = result.protocol.names
-    rows = [[case, *(f"{own[n]:.1f}" if n in own else "-" for n in names)] for case, own in result.volumes.items()]
-    rows.insert(0, ["case", *names])
+    rows = [["case", *names]]
+    for case, volumes in result.volumes.items():
+        known = dict.fromkeys(result.absent[case], "absent") | {name: f"{cc:.1f}" for name, cc in volumes.items()}
+        rows.append([case, *(known.get(name, "-") for name in names)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(f"Volumes in cc under the protocol {result.protocol.name}; - is not contoured.\n")
     for case, *cells in rows:

@@ -13,8 +13,8 @@ def command(
 ) -> None:
     """List the built-in protocols, or print one as a starting point for your own."""
     from nnunet_pelvic.errors import InputError
-    from nnunet_pelvic.files import new_file
-    from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol, protocol_text
+    from nnunet_pelvic.files import output_file
+    from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol, protocol_file, protocol_text
 
     if protocol is None:
         if output:
@@ -27,5 +27,10 @@ def command(
     if output is None:
         print(protocol_text(protocol), end="")
         return
-    with new_file(output, overwrite=overwrite) as partial:
+    unedited = {protocol_text(name) for name in (protocol, *built_in_protocols())}
+
+    def is_a_copy(file: Path) -> bool:
+        return file.read_text("utf-8") in unedited
+
+    with output_file(output, is_a_copy, inputs=[protocol_file(protocol)], overwrite=overwrite) as partial:
         partial.write_text(protocol_text(protocol), encoding="utf-8")

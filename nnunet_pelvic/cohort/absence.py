@@ -65,11 +65,12 @@ def lacking(
     if protocol is None and recorded:
         return recorded.absent
     protocol = protocol or _organs_of_one_sex()
-    if recorded is None:
-        return absent_structures(structures, protocol, sex=stated.sex, stated=stated.absent)
-    drawn = [structure for structure in structures if not structure.shape.empty]  # labels are empty where unknown too
-    names = filter(None, (match_name(name, protocol) for name in recorded.absent))
-    return absent_structures(drawn, protocol, sex=stated.sex, stated={*names, *stated.absent})
+    said = set(stated.absent)
+    if recorded:
+        said.update(filter(None, (match_name(name, protocol) for name in recorded.absent)))
+        structures = [roi for roi in structures if not roi.shape.empty]  # labels are empty where unknown, too
+    sex = stated.sex or source.sex
+    return absent_structures(structures, protocol, sex=sex, stated=said, unreadable=source.unreadable())
 
 
 def _organs_of_one_sex() -> Protocol:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
+from nnunet_pelvic.case import Sex
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.structures.matching import match_name, suggest
-from nnunet_pelvic.structures.names import Sex, organ_named, plain
+from nnunet_pelvic.structures.names import organ_named, plain
 from nnunet_pelvic.structures.protocol import Protocol
 from nnunet_pelvic.tables import MISSING, Row, read_table
 
@@ -40,6 +41,8 @@ SPLITS: dict[Split, tuple[str, ...]] = {"train": ("train", "training"), "test": 
 TESTS: dict[Split, tuple[str, ...]] = {"train": NO, "test": (*YES, "test")}
 STATES = {"absent": ("absent", "removed", "resected", "outside"), "keep": ("keep",), "": ("present",)}
 EVERYTHING = "all"
+Reason = Literal["rejected", "unreviewed", "swapped", "skipped", "outlier", "bag", "units"]  # the kinds of doubt
+_NAMES = "Use the names that `nnunet-pelvic inspect` shows, or patient IDs."
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,16 @@ class Statement:
     keep: frozenset[str] = frozenset()
 
 
-# The doubts that `keep` can name.
-Reason = Literal["rejected", "unreviewed", "swapped", "skipped", "outlier", "bag", "units"]
 
 
 def read_cohort_table(
-    path: Path | str | None, protocol: Protocol, cases: Sequence[CaseSource]
-) -> Mapping[CaseSource, Statement]:
-    """What a CSV file says of each of `cases`; nothing, if there is no file. Several rows of one case add up."""
+    path: Path | str | None, protocol: Protocol, cases: Sequence[CaseSource], *, for_splits: bool = False
+) -> dict[CaseSource, Statement]:
+    """What a CSV file says of each of `cases`; nothing, if there is no file. Several rows of one case add up.
+
+    Args:
+        for_splits: Whether a test patient who is not here is an error: a misspelt one would be trained on.
+    """
     if path is None:
         return dict.fromkeys(cases, Statement())
     columns = [column for column in HEADINGS if column != "case"]
@@ -78,7 +83,10 @@ def read_cohort_table(
         named = cases_named(row["case"], cases)
         for case in named:
             rows_of[case].append(row)
-        if not named and _statement([row], protocol, organs) != Statement():
+        stated = _statement([row], protocol, organs)
+        if for_splits and not named and stated.split == "test":
+            raise InputError(f"{row.where}: the test patient {row['case']!r} is no case here. {_NAMES}")
+        if not named and stated != Statement():
             strangers.append(row)
     if strangers and not rows_of:
         raise InputError(f"{strangers[0].where}: {strangers[0]['case']!r} is no case here, nor is any other. {_NAMES}")
@@ -87,7 +95,6 @@ def read_cohort_table(
     return {case: _statement(rows_of[case], protocol, organs) for case in cases}
 
 
-_NAMES = "Use the names that `nnunet-pelvic inspect` shows, or patient IDs."
 
 
 def cases_named(name: str, cases: Sequence[CaseSource]) -> list[CaseSource]:

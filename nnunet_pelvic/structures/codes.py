@@ -51,11 +51,13 @@ def code_table(protocol: Protocol, seen: Iterable[Iterable[str]] = ()) -> tuple[
 
 
 def combine(masks: Mapping[str, Mask]) -> tuple[NDArray[np.uint32], Box, list[Combination]]:
-    """Number the combinations of one or more masks that share a grid and are not empty.
+    """Number the combinations of masks that share a grid and are not empty.
 
     Returns:
         Labels for the box around the masks, that box, and the structures that each label stands for, 0 for none.
     """
+    if not masks:
+        return np.zeros((0, 0, 0), dtype=np.uint32), box_between((0, 0, 0), (0, 0, 0)), [()]
     start = np.min([mask.start for mask in masks.values()], axis=0)
     stop = np.max([np.add(mask.start, mask.voxels.shape) for mask in masks.values()], axis=0)
     labels = np.zeros(stop - start, dtype=np.uint32)

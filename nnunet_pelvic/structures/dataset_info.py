@@ -1,12 +1,12 @@
 """Our part of nnU-Net's ``dataset.json``, which nnU-Net copies into models and predictions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.schema import Table
+from nnunet_pelvic.schema import Table, describe
 from nnunet_pelvic.structures.protocol import Protocol
 
 KEY = "nnunet_pelvic"
@@ -29,6 +29,13 @@ class CaseInfo(Table):
     skipped: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     scan: str | None = None
     position: str | None = None
+
+    def without(self, names: Collection[str]) -> Self:
+        """The same, for a protocol that lacks these structures."""
+        unknown = tuple(name for name in self.unknown if name not in names)
+        absent = tuple(name for name in self.absent if name not in names)
+        skipped = {name: slices for name, slices in self.skipped.items() if name not in names}
+        return self.model_copy(update={"unknown": unknown, "absent": absent, "skipped": skipped})
 
 
 class DatasetInfo(Table):
@@ -58,10 +65,8 @@ class DatasetInfo(Table):
         try:
             return cls.model_validate(dataset_json[KEY])
         except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"]))
             raise InputError(
-                f"{where} is damaged or comes from a newer release ({field}: {problem['msg']}). "
+                f"{where} is damaged or comes from a newer release ({describe(error, cls, dataset_json[KEY])}). "
                 "Upgrade nnunet-pelvic, or restore the file."
             ) from error
 

@@ -8,14 +8,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from nnunet_pelvic.case import Structure
+from nnunet_pelvic.case import Sex, Structure
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask
-from nnunet_pelvic.structures.names import Sex, keys, organ_named, plain, side_of, spellings, word_runs
+from nnunet_pelvic.structures.names import keys, organ_named, plain, side_of, spellings, word_runs
 from nnunet_pelvic.structures.protocol import Protocol
 
 # How closely an ROI's name fits a structure; of several ROIs, the closest is used.
-OWN_NAME, ALIAS, RESPELT, COMMON_NAME = range(4)
+OWN_NAME, ALIAS, RESPELT, COMMON_NAME, STAND_IN = range(5)
 LARGER_THAN_PARTS = 1.5  # a union's own contour over this many times its parts is probably something else
 
 
@@ -39,7 +39,12 @@ def _match(roi: str, protocol: Protocol) -> tuple[str, int] | None:
     if found is None:
         return None
     name, closeness = found
-    return name, OWN_NAME if roi == name else ALIAS if roi in protocol[name].aliases else closeness
+    if roi == name:
+        return name, OWN_NAME
+    meant = organ_named(name)
+    if meant and organ_named(roi) not in (None, meant) and not meant.near.isdisjoint(keys(roi)):
+        return name, STAND_IN  # an alias joins two organs, such as the bowel bag and the cavity
+    return name, ALIAS if roi in protocol[name].aliases else closeness
 
 
 def match_name(roi: str, protocol: Protocol) -> str | None:
@@ -79,7 +84,7 @@ def match_structures(structures: Iterable[Structure], protocol: Protocol) -> Mat
     """Choose an ROI for each structure.
 
     Of several, the structure's exact name wins, then an exact alias, then another spelling of either, then a common
-    name. If the best ones tie and differ in shape, none is chosen.
+    name, then an alias that names a similar organ. If the best ones tie and differ in shape, none is chosen.
     """
     candidates, unmatched, chosen, notes = defaultdict(list), [], {}, []
     for structure in structures:
@@ -111,15 +116,22 @@ def _same_shape(first: Structure, second: Structure) -> bool:
 
 
 def absent_structures(
-    structures: Iterable[Structure], protocol: Protocol, *, sex: Sex | None = None, stated: Collection[str] = ()
+    structures: Iterable[Structure],
+    protocol: Protocol,
+    *,
+    sex: Sex | None = None,
+    stated: Collection[str] = (),
+    unreadable: Collection[str] = (),
 ) -> tuple[str, ...]:
     """The learnt structures that a scan does not hold, as against those that nobody contoured.
 
     They are the `stated` ones, the organs of the other `sex`, and those with an empty ROI if the protocol says that
-    this means absent. A drawn contour always wins. A union is absent if and only if all its parts are.
+    this means absent. A drawn contour always wins, even one of the `unreadable` ROIs. A union is absent if and only
+    if all its parts are.
     """
     rois = [(name, roi) for roi in structures if (name := match_name(roi.name, protocol))]
     drawn = {name for name, roi in rois if not roi.shape.empty}
+    drawn.update(filter(None, (match_name(roi, protocol) for roi in unreadable)))
     other_sex = {spec.name for spec in protocol.learnt if sex and spec.only_in not in (None, sex)}
     if not other_sex.isdisjoint(drawn):  # the recorded sex does not describe this patient's organs
         other_sex = set()
@@ -183,17 +195,23 @@ def protocol_masks(
     return ProtocolMasks(matches.chosen, matches.unmatched, tuple(notes), masks, unknown, own)
 
 
-def with_unions(own: Mapping[str, Mask], protocol: Protocol, absent: Collection[str] = ()) -> dict[str, Mask]:
-    """Each structure that has a contour, or all its parts, together with those parts; in the protocol's order."""
-    masks: dict[str, Mask] = {}
+def whole_structures(drawn: Collection[str], protocol: Protocol, absent: Collection[str] = ()) -> list[str]:
+    """The structures that are `drawn`, and the unions whose parts all are, or are `absent`; in the protocol's order."""
+    whole = set(drawn)
     for spec in protocol.parts_first:
-        pieces = [masks[part] for part in protocol.parts(spec.name) if part in masks]
-        whole = all(part in masks or part in absent for part in spec.union_of)
-        if spec.name in own:
-            masks[spec.name] = Mask.union([own[spec.name], *pieces]) if pieces else own[spec.name]
-        elif pieces and whole:
-            masks[spec.name] = Mask.union(pieces)
-    return {spec.name: masks[spec.name] for spec in protocol.structures if spec.name in masks}
+        present = [part for part in spec.union_of if part not in absent]
+        if present and whole.issuperset(present):
+            whole.add(spec.name)
+    return [spec.name for spec in protocol.structures if spec.name in whole]
+
+
+def with_unions(own: Mapping[str, Mask], protocol: Protocol, absent: Collection[str] = ()) -> dict[str, Mask]:
+    """The mask of each of the `whole_structures`: its own contour together with those of its parts."""
+    masks = {}
+    for name in whole_structures(own, protocol, absent):
+        pieces = [own[piece] for piece in (name, *protocol.parts(name)) if piece in own]
+        masks[name] = Mask.union(pieces) if len(pieces) > 1 else pieces[0]
+    return masks
 
 
 def oversized_unions(own: Mapping[str, Mask], protocol: Protocol, absent: Collection[str] = ()) -> dict[str, float]:

@@ -9,8 +9,9 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Literal
 
+from nnunet_pelvic.case import Sex
+
 Side = Literal["left", "right"]
-Sex = Literal["male", "female"]
 
 SIDE_WORDS: dict[Side, tuple[str, ...]] = {
     "left": (
@@ -83,14 +84,22 @@ class Organ:
         near: Plain spellings that may mean it, or may not.
         sex: The one sex that has it, if only one does.
         serial: Whether an overdose to any short stretch of it makes it fail.
+        elastic: Whether its sound volume varies manyfold, as with filling.
+        irregular: Whether it branches or winds, so that its slices may change abruptly or lie in separate pieces.
+        loops: Whether it is bowel drawn loop by loop, without the fat between.
+        largest_cc: A volume that no sound contour of it reaches.
     """
 
     name: str
     side: Side | None
     same: frozenset[str]
     near: frozenset[str]
-    sex: Sex | None
-    serial: bool
+    sex: Sex | None = None
+    serial: bool = False
+    elastic: bool = False
+    irregular: bool = False
+    loops: bool = False
+    largest_cc: float = float("inf")
 
 
 @cache
@@ -101,11 +110,12 @@ def vocabulary() -> tuple[Organ, ...]:
     organs = []
     for name, entry in tomllib.loads((files(__package__) / "vocabulary.toml").read_text("utf-8")).items():
         sides: list[Side | None] = [*SIDE_SUFFIX] if entry.get("paired") else [None]
+        traits = {key: value for key, value in entry.items() if key not in ("paired", "names", "near")}
         for side in sides:
             near = spelt(entry.get("near", []), side)
             same = spelt([name, *entry["names"]], side) - near
             sided_name = name + SIDE_SUFFIX[side] if side else name
-            organs.append(Organ(sided_name, side, same, near, entry.get("sex"), entry.get("serial", False)))
+            organs.append(Organ(sided_name, side, same, near, **traits))
     return tuple(organs)
 
 

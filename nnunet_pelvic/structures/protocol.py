@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from nnunet_pelvic.case import Color, Structure
+from nnunet_pelvic.case import Color, Sex, Structure
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.names import (
-    Sex,
+    Organ,
     Side,
     find_pairs,
     organ_named,
@@ -127,13 +127,16 @@ class StructureSpec(Table):
         return next(filter(None, map(side_of, (self.name, *self.aliases))), None)
 
     @property
+    def organ(self) -> Organ | None:
+        """The organ of the vocabulary that its name means, or else one of its aliases."""
+        return next(filter(None, map(organ_named, (self.name, *self.aliases))), None)
+
+    @property
     def only_in(self) -> Sex | None:
         """The one sex that has this structure, if only one does."""
         if self.sex:
             return None if self.sex == "any" else self.sex
-        organs = filter(None, map(organ_named, (self.name, *self.aliases)))
-        sexes = {organ.sex for organ in organs}
-        return sexes.pop() if len(sexes) == 1 else None
+        return self.organ.sex if self.organ else None
 
     @property
     def is_serial(self) -> bool:
@@ -223,6 +226,9 @@ class Protocol(Table):
     def parts_first(self) -> list[StructureSpec]:
         """The structures, each union after its parts."""
         return _parts_first(self.structures)
+
+    def __repr__(self) -> str:
+        return f"Protocol({self.name!r}, {len(self.structures)} structures)"
 
     def __getitem__(self, name: str) -> StructureSpec:
         return {spec.name: spec for spec in self.structures}[name]

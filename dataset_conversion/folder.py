@@ -1,0 +1,122 @@
+"""A dataset on disk: which of its files `convert` wrote, whether they are whole, and what was derived from them."""
+
+import glob
+import json
+import shutil
+import zlib
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from nnunet_pelvic.cohort.absence import CASE_FILE
+from nnunet_pelvic.cohort.mask_folder import LEGEND, MASKS
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.files import Contents, write_json
+from nnunet_pelvic.schema import Table
+from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
+
+HELD_OUT = "held_out"
+MANIFEST = "written.json"
+DOCUMENTS = ("dataset.json", "splits_final.json")
+DERIVED = (*DOCUMENTS, "dataset_fingerprint.json", "gt_segmentations", "*Plans*", ".partial-*")
+
+
+class Manifest(Table):
+    """Attributes:
+    files: The CRC-32 of every file that `convert` wrote, by its path in the dataset.
+    issued: The highest number that a pseudonym has had.
+    """
+
+    format_version: Literal[1] = 1
+    files: dict[str, int]
+    issued: int
+
+
+def read_json(path: Path) -> Any:
+    """A file's content, or None if it is absent or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def read_info(folder: Path) -> DatasetInfo | None:
+    """None unless the folder has a ``dataset.json`` of ours."""
+    content = read_json(folder / "dataset.json")
+    if not isinstance(content, dict) or KEY not in content:
+        return None
+    return DatasetInfo.from_dataset_json(content, folder / "dataset.json")
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if it is damaged, or the dataset has format 1."""
+    try:
+        return Manifest.model_validate(read_json(folder / MANIFEST))
+    except ValidationError:
+        return None
+
+
+def _checksum(file: Path) -> int | None:
+    return zlib.crc32(file.read_bytes()) if file.is_file() else None
+
+
+def write_manifest(folder: Path, issued: int) -> None:
+    files = {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(folder.rglob("*"))}
+    listed = {name: checksum for name, checksum in files.items() if checksum is not None}
+    write_json(folder / MANIFEST, Manifest(files=listed, issued=issued).model_dump())
+
+
+def first_damaged(folder: Path, manifest: Manifest) -> str | None:
+    """A file that is missing, or no longer as it was written."""
+    return next((name for name, checksum in manifest.files.items() if _checksum(folder / name) != checksum), None)
+
+
+def written_files(folder: Path, pseudonyms: Collection[str]) -> list[str]:
+    """The files that `convert` wrote. Without a manifest they are known by their places."""
+    manifest = read_manifest(folder)
+    if manifest:
+        names = list(manifest.files)
+    else:
+        names = list(DOCUMENTS)
+        for name in pseudonyms:
+            names += [f"images{split}/{name}_0000.nii.gz" for split in ("Tr", "Ts")]
+            names += [f"labels{split}/{name}.nii.gz" for split in ("Tr", "Ts")]
+            legend = read_json(folder / HELD_OUT / name / LEGEND) or {}
+            masks = (f"{MASKS}/{stem}.nii.gz" for stem in legend.get("masks", ()))
+            names += [f"{HELD_OUT}/{name}/{file}" for file in ("ct.nii.gz", "dose.nii.gz", LEGEND, CASE_FILE, *masks)]
+    there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    return [name for name in (MANIFEST, *names) if name in there]
+
+
+def as_contents(names: Iterable[str]) -> Contents:
+    """These files and no others, for `output_folder` to replace."""
+    return {glob.escape(name): lambda _: True for name in (MANIFEST, *names)}
+
+
+def remove_derived(preprocessed: Path) -> None:
+    """Remove what planning and preprocessing made, and leave whatever else the user keeps there."""
+    for entry in list(preprocessed.iterdir()):
+        named = any(map(entry.match, DERIVED))
+        content = read_json(entry) if entry.suffix == ".json" and entry.is_file() else None
+        plans = isinstance(content, dict) and "plans_name" in content
+        data = any(entry.glob("case_*.pkl"))
+        if plans or data or (named and entry.suffix in ("", ".json")):
+            remove(entry)
+    prune(preprocessed)
+
+
+def prune(folder: Path) -> None:
+    """Remove every folder that holds no file, this one included."""
+    for path in (*sorted(folder.rglob("*"), reverse=True), folder):
+        with suppress(OSError):
+            path.rmdir()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
