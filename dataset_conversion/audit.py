@@ -1,13 +1,13 @@
 """What may be learnt from each patient. `inspect` reports it, and `convert` acts on it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
-from nnunet_pelvic.case import Structure
+from nnunet_pelvic.case import Sex, Structure
 from nnunet_pelvic.cohort.absence import lacking
 from nnunet_pelvic.cohort.cohort_table import (
     EVERYTHING,
@@ -25,7 +25,7 @@ from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.geometry.hounsfield import why_not_hounsfield
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.structures.dataset_info import CaseInfo
-from nnunet_pelvic.structures.matching import match_name, protocol_masks, whole_structures
+from nnunet_pelvic.structures.matching import match_name, protocol_masks, stands_in, whole_structures
 from nnunet_pelvic.structures.protocol import Protocol
 
 
@@ -45,10 +45,12 @@ class Audit(BaseModel):
         sizes: Of each structure that has a contour of its own.
         informative: Whether it has something to teach even without a contour.
         rois, unmatched: The names of the ROIs that are not empty, and of those that mean no structure.
+        stand_ins: For a structure, the ROI of a similar organ that an alias lets stand for it.
         collapses: A sentence for each contour that shrinks abruptly, which a sound one may do.
     """
 
     scan: str
+    sex: Sex | None
     position: str | None
     sizes: dict[str, Size]
     absent: tuple[str, ...]
@@ -56,6 +58,7 @@ class Audit(BaseModel):
     informative: bool
     rois: tuple[str, ...]
     unmatched: tuple[str, ...]
+    stand_ins: dict[str, str]
     doubts: list[Doubt]
     collapses: list[str]
     notes: list[str]
@@ -95,8 +98,8 @@ class Verdict:
             if pieces and name in known:
                 skipped[name] = tuple(sorted({index for piece in pieces for index in self.audit.skipped[piece]}))
         unknown = tuple(name for name in protocol.names if name not in known)
-        audit = self.audit
-        return CaseInfo(unknown=unknown, absent=audit.absent, skipped=skipped, scan=audit.scan, position=audit.position)
+        facts = self.audit.model_dump(include={"absent", "scan", "sex", "position"})
+        return CaseInfo(unknown=unknown, skipped=skipped, **facts)
 
 
 def statements(
@@ -147,7 +150,7 @@ def examine(source: CaseSource, protocol: Protocol, stated: Statement) -> tuple[
     if cause:
         doubts.append(Doubt("units", protocol.names, f"Its CT is not in Hounsfield units (HU): {cause}."))
     else:
-        doubts += [Doubt("swapped", (name,), text) for name, text in wrong_sides(masks, protocol, ct).items()]
+        doubts += [Doubt("swapped", names, text) for names, text in wrong_sides(masks, protocol, ct).items()]
         doubts += [Doubt("bag", (name,), text) for name, text in bags(masks, protocol, ct, absent).items()]
     skipped = {name: skipped_slices(mask, protocol[name]) for name, mask in masks.items()}
     for name in filter(skipped.get, masks):
@@ -160,6 +163,7 @@ def examine(source: CaseSource, protocol: Protocol, stated: Statement) -> tuple[
         notes.append(f"Its slices are unevenly spaced, and were resampled to {ct.grid.spacing[0]:.3g} mm.")
     audit = Audit(
         scan=scan_digest(read),
+        sex=stated.sex or source.sex,
         position=source.position,
         sizes={name: Size.of(mask, len(skipped[name])) for name, mask in masks.items()},
         absent=absent,
@@ -167,6 +171,7 @@ def examine(source: CaseSource, protocol: Protocol, stated: Statement) -> tuple[
         informative=absent == protocol.names or any(n in stated.absent or not protocol[n].only_in for n in absent),
         rois=tuple(roi.name for roi in rois if not roi.shape.empty),
         unmatched=found.unmatched,
+        stand_ins={name: roi.name for name, roi in found.chosen.items() if stands_in(roi.name, protocol)},
         doubts=doubts,
         collapses=list(filter(None, (collapse(mask, protocol[name]) for name, mask in masks.items()))),
         notes=notes,
@@ -226,6 +231,18 @@ def judge(
         standing = tuple(filter(None, (_standing(doubt, stated[source]) for doubt in doubts[source])))
         verdicts[source] = Verdict(audit, frozenset(audit.sizes) - _left_out(standing), standing)
     return verdicts
+
+
+def mixed_definitions(verdicts: Collection[Verdict], protocol: Protocol) -> Iterator[str]:
+    """A sentence for each structure that is learnt from another organ's ROI in some cases, or in all."""
+    for name in protocol.names:
+        drawn = [verdict.audit for verdict in verdicts if name in verdict.contours]
+        rois = [audit.stand_ins[name] for audit in drawn if name in audit.stand_ins]
+        if rois:
+            yield (
+                f"{name} is taken from {name_some(map(repr, sorted(set(rois))), 3)} in {len(rois)} of {len(drawn)} "
+                "cases. Its definition differs, and a model learns it as drawn. Remove the alias to keep it out."
+            )
 
 
 def _left_out(doubts: Sequence[Doubt]) -> set[str]:

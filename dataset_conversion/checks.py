@@ -41,9 +41,9 @@ def level_mm(mask: Mask, index: int) -> float:
     return float(mask.grid.to_patient((index, *mask.start[1:]))[2])
 
 
-def wrong_sides(masks: Mapping[str, Mask], protocol: Protocol, ct: Volume) -> dict[str, str]:
-    """The organs that lie on the other side than their names say."""
-    found = {}
+def wrong_sides(masks: Mapping[str, Mask], protocol: Protocol, ct: Volume) -> dict[tuple[str, ...], str]:
+    """The pairs and the single organs that lie on the other side than their names say."""
+    found: dict[tuple[str, ...], str] = {}
     settled = set()
     for left, right in protocol.pairs:
         if left not in masks or right not in masks:
@@ -52,15 +52,14 @@ def wrong_sides(masks: Mapping[str, Mask], protocol: Protocol, ct: Volume) -> di
         if abs(apart) > WRONG_SIDE_MM:  # or else both may be drawn on one organ
             settled |= {left, right}
         if apart < -WRONG_SIDE_MM:
-            found[left] = f"{left} lies to the patient's right of {right}: left and right are swapped."
-            found[right] = f"{right} lies to the patient's left of {left}: left and right are swapped."
+            found[left, right] = f"{left} lies to the patient's right of {right}: left and right are swapped."
     for name, mask in masks.items():
         side = protocol[name].side
         if side is None or name in settled or SIDE_OF_AN_ORGAN.search(name):
             continue
         leftwards = _left_of_middle_mm(mask, ct)
         if (leftwards if side == "right" else -leftwards) > WRONG_SIDE_MM:
-            found[name] = f"{name} does not lie on the patient's {side}: left and right may be swapped."
+            found[(name,)] = f"{name} does not lie on the patient's {side}: left and right may be swapped."
     return found
 
 
@@ -115,7 +114,7 @@ def collapse(mask: Mask, spec: StructureSpec) -> str | None:
             if drops and (spec.organ or recovers):  # an organ that we do not know may branch
                 return (
                     f"{spec.name} collapses from {sections[index]:.1f} to {rest[0]:.1f} cm2 from one slice to the "
-                    f"next, at z = {level_mm(mask, mask.start[0] + index + step):.1f} mm."
+                    f"next, at z = {level_mm(mask, mask.start[0] + int(index) + step):.1f} mm."
                 )
     return None
 
@@ -161,7 +160,7 @@ def _fat_share(mask: Mask, ct: Volume) -> float:
     values = ct.array[mask.box][:, ::rows, ::columns]
     inside = _inner(mask.voxels[:, ::rows, ::columns])
     fat = _inner((values > FAT_HU[0]) & (values < FAT_HU[1]))
-    return np.count_nonzero(fat & inside) / max(np.count_nonzero(inside), 1)
+    return float(fat[inside].mean()) if inside.any() else 0.0
 
 
 def _inner(voxels: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -67,7 +67,7 @@ def draft_protocol(patients: Mapping[str, int], total: int) -> tuple[Protocol, s
 
 
 def _seal(text: str) -> str:
-    return f"\n# Checksum {zlib.crc32(text.encode()):08x}: `inspect` does not replace this draft once you have edited it.\n"
+    return f"\n# Checksum {zlib.crc32(text.encode()):08x}: once edited, this draft is never replaced.\n"
 
 
 def is_untouched_draft(file: Path) -> bool:

@@ -13,7 +13,6 @@ from pydantic import ValidationError
 
 from nnunet_pelvic.cohort.absence import CASE_FILE
 from nnunet_pelvic.cohort.mask_folder import LEGEND, MASKS
-from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import Contents, write_json
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo

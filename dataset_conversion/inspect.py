@@ -1,6 +1,5 @@
 """An audit of a cohort, before any training."""
 
-import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
@@ -10,7 +9,7 @@ from typing import Literal, get_args
 from nnunet_pelvic.cohort.cohort_table import Statement
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.audit import Audit, Verdict, examine, judge, statements
+from nnunet_pelvic.dataset_conversion.audit import Audit, Verdict, examine, judge, mixed_definitions, statements
 from nnunet_pelvic.dataset_conversion.checks import implant
 from nnunet_pelvic.dataset_conversion.draft import draft_protocol, is_untouched_draft
 from nnunet_pelvic.dataset_conversion.outliers import outliers
@@ -124,6 +123,7 @@ def inspect(
     for source, case in cases.items():
         findings += _of_case(source.name, case, verdicts[source])
     findings += _unusual(verdicts, given)
+    findings += [Finding("doubtful", "", text) for text in mixed_definitions(verdicts.values(), given)]
     findings += _unmatched(audits, given)
     findings += _missing(cases, given)
     findings += _duplicates(audits)

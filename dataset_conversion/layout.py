@@ -32,7 +32,7 @@ from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.image_files import read_volume, write_volume
 from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.structures.codes import code_table, decode
-from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
+from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.structures.protocol import Protocol
 from nnunet_pelvic.work import every
 
@@ -183,7 +183,7 @@ def _difference_from_format_1(layout: Layout, folder: Path, staging: Staging) ->
     old, new = read_info(folder), layout.info
     if old is None or old.format_version != 1 or read_json(folder / "splits_final.json") != layout.folds:
         return DIFFERS
-    cases = {name: info.model_copy(update={"scan": None}) for name, info in new.cases.items()}
+    cases = {name: info.model_copy(update={"scan": None, "sex": None}) for name, info in new.cases.items()}
     if (old.protocol, old.codes, old.cases) != (new.protocol, new.codes, cases):
         return DIFFERS
     files = {file for file in written_files(folder, layout.roster.members) if file.endswith(".nii.gz")}

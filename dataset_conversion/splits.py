@@ -1,8 +1,10 @@
 """Folds and the test split, which divide patients and not scans, and in which patients stay where they were."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from nnunet_pelvic.cohort.cohort_table import Split
 from nnunet_pelvic.errors import InputError
@@ -28,28 +30,22 @@ class Patient:
 
 def group_patients(marks: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """Join the cases that share any mark, such as a patient or a scan, directly or through others."""
-    leader = {case: case for case in marks}
+    cases = sorted(marks)
+    first: dict[Hashable, int] = {}
+    links = [(index, first.setdefault(mark, index)) for index, case in enumerate(cases) for mark in marks[case]]
+    if all(case == other for case, other in links):  # the usual cohort, for which the import is not worth its time
+        return [[case] for case in cases]
+    from scipy.sparse import coo_array, csgraph
 
-    def find(case: str) -> str:
-        while leader[case] != case:
-            leader[case] = leader[leader[case]]
-            case = leader[case]
-        return case
-
-    first: dict[Hashable, str] = {}
-    for case, own in marks.items():
-        for mark in own:
-            leader[find(case)] = find(first.setdefault(mark, case))
-    groups = defaultdict(list)
-    for case in sorted(marks):
-        groups[find(case)].append(case)
-    return list(groups.values())
+    graph = coo_array((np.ones(len(links)), np.transpose(links)), shape=(len(cases), len(cases)))
+    count, patients = csgraph.connected_components(graph, directed=False)
+    return [[cases[index] for index in np.flatnonzero(patients == patient)] for patient in range(count)]
 
 
 def wanted_for_test(test: float, patients: int) -> int:
     """How many of `patients` to hold out. `test` is a number or, below 1, a share."""
     if not (0 <= test < 1 or (test >= 1 and float(test).is_integer())):
-        raise InputError(f"--test {test} is neither a number of patients nor a share below 1. Give one like 15 or 0.1.")
+        raise InputError(f"{test} is neither a number of patients nor a share below 1. Give --test one like 15 or 0.1.")
     count = int(test) if test >= 1 else max(round(test * patients), int(test > 0))
     if count >= patients > 0:
         raise InputError(f"Holding out {count} of {patients} patients leaves none to train on. Lower --test.")

@@ -13,7 +13,6 @@ from pydantic import BaseModel, ValidationError
 from nnunet_pelvic import __version__
 from nnunet_pelvic.cohort.absence import CASE_FILE
 from nnunet_pelvic.cohort.cohort_table import Statement
-from nnunet_pelvic.cohort.mask_folder import LEGEND, ImageCase
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.audit import Audit, examine
 from nnunet_pelvic.dataset_conversion.checks import implant
@@ -35,15 +34,6 @@ def digest(*parts: object) -> str:
     for part in parts:
         result.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
     return result.hexdigest()[:32]
-
-
-def input_files(source: CaseSource) -> list[Path]:
-    """The files that a case's CT and structures are read from."""
-    if isinstance(source, ImageCase):
-        files = [source.ct_file, *source.mask_files, source.path / LEGEND, source.path / CASE_FILE]
-    else:
-        files = [*(source.series.files if source.series else ()), source.structure_set_file()]
-    return [file for file in files if file and file.is_file()]
 
 
 def _state(file: Path, export: Path) -> object:
@@ -104,7 +94,7 @@ class Staging:
 
     def convert(self, source: CaseSource, export: Path, stated: Statement, *, write: bool) -> Record:
         """A patient's record, and with `write` the images too. What an earlier run made of the same files is reused."""
-        files = [_state(file, export) for file in input_files(source)]
+        files = [_state(file, export) for file in (*source.files(), source.path / CASE_FILE) if file.is_file()]
         options = __version__, RECORD_FORMAT, self.protocol.model_dump_json(), self.exclude_metal
         said = stated.sex, sorted(stated.absent), sorted(stated.keep)
         signature = digest(options, said, export.absolute(), source.name, files)
@@ -132,7 +122,7 @@ class Staging:
         labels, box, table = combine(masks)
         labels = labels.astype(np.min_scalar_type(len(table)))
         start = shape3([part.start for part in box])
-        voxels = zlib.crc32(np.ascontiguousarray(ct.array))  # the scan's digest does not see every one
+        voxels = zlib.crc32(np.ascontiguousarray(ct.array).data)  # the scan's digest does not see every one
         content = digest(audit.scan, voxels, ct.grid, start, labels.shape, labels, table)
         record = Record(signature=signature, content=content, grid=ct.grid, start=start, table=table, audit=audit)
         return record, ct, labels

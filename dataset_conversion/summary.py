@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nnunet_pelvic.cohort.source import CaseSource
+from nnunet_pelvic.dataset_conversion.audit import mixed_definitions
 from nnunet_pelvic.dataset_conversion.layout import Layout
 from nnunet_pelvic.dataset_conversion.splits import FOLDS
 from nnunet_pelvic.errors import name_some, spoken
@@ -82,6 +83,8 @@ def report(layout: Layout, left_out: list[str], test: float | None) -> None:
 
 
 def _report_structures(layout: Layout) -> None:
+    for sentence in mixed_definitions([entry.verdict for entry in layout.cases.values()], layout.info.protocol):
+        log.warning(sentence)
     cases = layout.info.cases.values()
     for name in layout.info.protocol.names:
         unknown = sum(name in case.unknown for case in cases)

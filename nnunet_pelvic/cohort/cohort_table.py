@@ -60,8 +60,6 @@ class Statement:
     keep: frozenset[str] = frozenset()
 
 
-
-
 def read_cohort_table(
     path: Path | str | None, protocol: Protocol, cases: Sequence[CaseSource], *, for_splits: bool = False
 ) -> dict[CaseSource, Statement]:
@@ -93,8 +91,6 @@ def read_cohort_table(
     if strangers:
         log.warning("%s names cases that are not here: %s. %s", path, name_some(r["case"] for r in strangers), _NAMES)
     return {case: _statement(rows_of[case], protocol, organs) for case in cases}
-
-
 
 
 def cases_named(name: str, cases: Sequence[CaseSource]) -> list[CaseSource]:

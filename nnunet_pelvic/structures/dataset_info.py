@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
+from nnunet_pelvic.case import Sex
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.schema import Table, describe
 from nnunet_pelvic.structures.protocol import Protocol
@@ -21,13 +22,14 @@ class CaseInfo(Table):
         absent: Structures that the scan does not hold. They are background everywhere.
         skipped: For each structure, the slices of the case's image on which it was not drawn, although it goes on.
         scan: The digest of the CT, which identifies nobody. Format 1 lacks it.
-        position: DICOM's Patient Position, if known.
+        sex, position: The patient's sex and DICOM's Patient Position, if known.
     """
 
     unknown: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
     skipped: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     scan: str | None = None
+    sex: Sex | None = None
     position: str | None = None
 
     def without(self, names: Collection[str]) -> Self:

@@ -53,6 +53,12 @@ def match_name(roi: str, protocol: Protocol) -> str | None:
     return found[0] if found else None
 
 
+def stands_in(roi: str, protocol: Protocol) -> bool:
+    """Whether an ROI names a similar organ, which only an alias makes the same."""
+    found = _match(roi, protocol)
+    return found is not None and found[1] == STAND_IN
+
+
 def suggest(roi: str, protocol: Protocol) -> list[str]:
     """Structures that an unmatched ROI name resembles, for a person to decide on."""
     table, side = _spellings(protocol), side_of(roi)

@@ -14,7 +14,7 @@ from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.mask_folder import ImageCase
 from nnunet_pelvic.dataset_conversion.convert import convert
-from nnunet_pelvic.dataset_conversion.splits import group_patients, make_folds
+from nnunet_pelvic.dataset_conversion.splits import Patient, group_patients, make_folds
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
@@ -52,13 +52,13 @@ def snapshot(folder):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the cases whose CT is read from now on."""
-    names, original = [], ImageCase.ct
+    names, original = [], ImageCase.unchecked_ct
 
     def counted(case):
         names.append(case.name)
         return original(case)
 
-    monkeypatch.setattr(ImageCase, "ct", counted)
+    monkeypatch.setattr(ImageCase, "unchecked_ct", counted)
     return names
 
 
@@ -74,12 +74,12 @@ def test_overlapping_masks_are_kept_exactly(patient, export, protocol, orientati
 def test_uneven_slices_keep_their_true_planes(cohort, protocol, monkeypatch):
     planes = np.array([0, 2, 4, 8, 12, 16])
     grid = Grid.from_planes(planes, Grid((1, 2, 2), (1, 1, 1)))
-    ct = np.broadcast_to(10 * planes[:, None, None] - 1000, grid.shape).astype(np.int16)
-    monkeypatch.setattr(ImageCase, "ct", lambda _: Volume(ct, grid))
-    monkeypatch.setattr(ImageCase, "structures", lambda _: (Structure("Bladder", Mask.from_array(ct == -880, grid)),))
-    result = convert(cohort(1), 1, protocol)
+    ct = np.broadcast_to(10 * planes[:, None, None] - 100, grid.shape).astype(np.int16)
+    monkeypatch.setattr(ImageCase, "unchecked_ct", lambda _: Volume(ct, grid))
+    monkeypatch.setattr(ImageCase, "structures", lambda _: (Structure("Bladder", Mask.from_array(ct == 20, grid)),))
+    result = convert(cohort(1), 1, protocol, keep=["units"])
     image = read(result.folder / "imagesTr" / "case_0001_0000.nii.gz")
-    assert image[:, 0, 0].tolist() == list(range(-1000, -839, 20))
+    assert image[:, 0, 0].tolist() == list(range(-100, 61, 20))
     assert np.flatnonzero(regions(result, "Svensson0")["Bladder"][:, 0, 0]).tolist() in ([5, 6], [6, 7])
 
 
@@ -124,7 +124,7 @@ def test_the_key_is_private(cohort, protocol):
 
 
 def test_the_key_cannot_be_put_among_the_datasets(cohort, protocol):
-    with pytest.raises(InputError, match="--keys"):
+    with pytest.raises(InputError, match="keys="):
         convert(cohort(1), 1, protocol, keys=paths.root("nnUNet_raw") / "keys")
 
 
@@ -149,7 +149,7 @@ def test_patients_are_joined_through_others():
 
 def test_a_rare_structure_is_spread_over_the_folds():
     lacking = {f"{i:02d}": () if i % 5 == 0 else ("Rare",) for i in range(25)}
-    folds = make_folds([[case] for case in lacking], lacking)
+    folds = make_folds([Patient((case,), unknown) for case, unknown in lacking.items()])
     assert [sum(not lacking[case] for case in fold["val"]) for fold in folds] == [1] * 5
 
 
@@ -164,7 +164,7 @@ def test_the_test_split_is_in_no_fold_and_can_be_read_again(cohort, protocol, te
 
 @pytest.mark.parametrize("test", [2, -1, 1.5, float("nan")])
 def test_an_impossible_test_split_is_refused(cohort, protocol, test):
-    with pytest.raises(InputError, match="--test"):
+    with pytest.raises(InputError, match="test="):
         convert(cohort(2), 1, protocol, test=test)
 
 
@@ -219,7 +219,7 @@ def test_the_same_patients_from_a_zip_are_the_same_dataset(cohort, protocol, tmp
 
 
 def test_an_interrupted_run_resumes(cohort, protocol, reads, monkeypatch):
-    export, counted = cohort(3), ImageCase.ct
+    export, counted = cohort(3), ImageCase.unchecked_ct
 
     def interrupted(case):
         if case.name == "Svensson2":
@@ -227,7 +227,7 @@ def test_an_interrupted_run_resumes(cohort, protocol, reads, monkeypatch):
         return counted(case)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ImageCase, "ct", interrupted)
+        patch.setattr(ImageCase, "unchecked_ct", interrupted)
         convert(export, 1, protocol, workers=1)
     assert paths.dataset_folders("nnUNet_raw", 1) == []
     assert len(convert(export, 1, protocol).training) == 3
@@ -238,7 +238,7 @@ def test_an_edited_contour_needs_overwrite(patient, export, protocol):
     patient("a", 0)
     before = snapshot(convert(export, 1, protocol).folder)
     patient("a", 0, {"Bladder": np.s_[2:7, 4:10, 16:24]})
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         convert(export, 1, protocol)
     assert snapshot(paths.root("nnUNet_raw")) == before
 

@@ -45,7 +45,7 @@ def test_a_spelling_or_common_name_matches(protocol, roi, name):
 @pytest.mark.parametrize(
     ("protocol", "rois"),
     [
-        ("pelvis", ["Bowel_Bag", "BowelBag", "Colon", "Anorectum", "RettoAno", "Darm"]),
+        ("pelvis", ["Colon", "Anorectum", "RettoAno", "Darm"]),
         ("pelvis", ["Rectum_Wall", "Rectum-PTV", "Rectum~", "zRectum", "optRectum", "Bladder+5", "Bladder_DL"]),
         ("male-pelvis", ["Femur_Head_L", "Femoral Head RT", "Femur", "Skin"]),
         ("head-neck", ["Spinal-Canal", "SpinalCord_PRV", "Cochlea_L", "Parotids", "Parotid_L+R", "Orbit-Lt", ""]),
