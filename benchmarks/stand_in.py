@@ -4,29 +4,28 @@ The wide network computes the same logits as the narrow one, at the cost of any 
 seen the two pelvis patients, so they serve for timing alone.
 """
 
-import copy
 import re
 import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks import datasets
 from nnunet_pelvic import paths
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.model.folder import CHECKPOINT, read_checkpoint
+from nnunet_pelvic.model.checkpoints import read_checkpoint
+from nnunet_pelvic.model.folds import CHECKPOINT
+from nnunet_pelvic.model.plans import CONFIGURATION, Architecture, Plans
 from nnunet_pelvic.networks.architecture import narrowed
 from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
 from nnunet_pelvic.networks.shuffle_attention import shuffled_places
 from nnunet_pelvic.trainers.adoption import model_folder
-from nnunet_pelvic.trainers.base import MaskedTrainer
-from nnunet_pelvic.trainers.data.patches import Batch
 from nnunet_pelvic.trainers.distill import WIDTH
 from nnunet_pelvic.trainers.preparation import Dataset
+from nnunet_pelvic.trainers.run import Run
 from nnunet_pelvic.trainers.train import run_plans
 
 MINUTES = 8
@@ -48,33 +47,30 @@ def widened(narrow: Mapping[str, Tensor], wide: Mapping[str, Tensor]) -> dict[st
     return result
 
 
-def _learn_quickly(trainer: MaskedTrainer) -> None:
-    def choose_next_size(batch: Batch) -> Batch:
-        patches, early = trainer.dataloader_train, trainer.schedule.progress < CROPPED_SHARE
-        patches.patch = np.array(CROP if early else trainer.configuration_manager.patch_size)
-        patches.batch_size = 2 if early else 1
-        return batch
-
-    quick = {"optimiser": "muon", "entropy_weight": 10.0, "frozen_norm_share": 0.25}
-    trainer.recipe = trainer.recipe.model_copy(update=quick)
-    trainer.loss, (trainer.optimizer, _) = trainer._build_loss(), trainer.configure_optimizers()
-    trainer.teach = choose_next_size
+def _train_narrow(
+    dataset: Dataset, plans: Plans, name: str, minutes: float, base: Path | None, **sizes: object
+) -> Path:
+    configuration = plans.configuration()
+    architecture = Architecture.model_validate(narrowed(configuration.architecture.to_dict(), WIDTH))
+    slim = plans.with_configurations({CONFIGURATION: configuration.changed(architecture=architecture, **sizes)})
+    settings = {"minutes": minutes, "began": time.monotonic(), "device": None, "overwrite": False}
+    return run_plans(dataset, slim.changed(plans_name=name), ["all"], Run(base=base), **settings)
 
 
 def models(data: Path) -> tuple[Path, Path]:
     """The folders of the full-size model and of the narrow one. Those of an earlier run are kept."""
     dataset = Dataset(paths.raw_dataset(datasets.pelvis(data)))
-    plans = dataset.plan("paper")
-    slim = copy.deepcopy(plans) | {"plans_name": "Narrow"}
-    architecture = plans["configurations"]["3d_fullres"]["architecture"]
-    slim["configurations"]["3d_fullres"]["architecture"] = narrowed(architecture, WIDTH)
-    settings = {"minutes": MINUTES, "began": time.monotonic(), "device": None, "overwrite": False}
-    narrow, wide = run_plans(dataset, slim, ["all"], _learn_quickly, **settings), model_folder("Widened", plans)
+    plans = dataset.plan("full")
+    begun = _train_narrow(dataset, plans, "Cropped", MINUTES * CROPPED_SHARE, None, patch_size=CROP)
+    narrow = _train_narrow(dataset, plans, "Narrow", MINUTES * (1 - CROPPED_SHARE), begun, batch_size=1)
+    wide = model_folder("Widened", plans)
     if not wide.exists():
         checkpoint = read_checkpoint(narrow / "fold_all" / CHECKPOINT)
-        shapes = PelvicUNet(1, len(dataset.info.protocol.names), **architecture["arch_kwargs"]).state_dict()
+        arguments = plans.configuration().architecture.arch_kwargs
+        shapes = PelvicUNet(1, len(dataset.info.protocol.names), **arguments).state_dict()
         checkpoint |= {"network_weights": widened(checkpoint["network_weights"], shapes), "optimizer_state": {}}
+        checkpoint["init_args"]["plans"] = plans.to_dict()
         shutil.copytree(narrow, wide)
         torch.save(checkpoint, wide / "fold_all" / CHECKPOINT)
-        write_json(wide / "plans.json", plans)
+        write_json(wide / "plans.json", plans.to_dict())
     return wide, narrow
