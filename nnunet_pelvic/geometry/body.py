@@ -63,7 +63,7 @@ def body_mask(ct: Volume) -> Mask:
     for k, seed in enumerate(seeds):
         near = np.zeros(ct.grid.shape[1:], dtype=bool)
         near[:: steps[0], :: steps[1]] = seed
-        core = _grow(near[box], steps + 1) & solid[k][box]
+        core = near[box] if steps.max() == 1 else _grow(near[box], steps + 1) & solid[k][box]
         flesh = _with_thin_anatomy(core, tissue[k][box], ct.array[k][box], ct)
         body[k] = filled = _filled(flesh, _in_pixels(OPENING_RADIUS_MM, ct))
         cavities[k] = filled & ~flesh

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.grid import bounding_box
 from nnunet_pelvic.geometry.volume import Volume
 
 SAMPLED = (24, 96, 96)  # slices, rows and columns, at the least
@@ -12,13 +13,16 @@ RING = (0.8, 0.95)  # of the way from the middle of a slice to its edge: around 
 PADDING_BELOW_HU = -1300
 AIR_BELOW_HU = -700
 MATTER_ABOVE_HU = -550
-FAT_HU = -130  # the least of any soft tissue
+FAT_HU = -150  # the least of any soft tissue
 SOFT_TISSUE_HU = (-200, 150)
 BONE_HU = (450, 800)
 DENSE_BONE_HU = (850, 1150)  # where soft tissue lies if the intercept is missing
-NORMALISED_WITHIN = 30
+ORGANS_HU = (20, 150)
+METAL_ABOVE_HU = 3200
+NORMALISED_SPREAD = 3  # a standard deviation below any CT's noise
 NEAR_ZERO = 10
 LEAST_TOP_HU = 600  # a CT that is clipped below this has lost its bone
+NARROWEST_WINDOW_HU = 75
 
 
 def require_hounsfield(ct: Volume, source: object = "The image") -> None:
@@ -41,11 +45,9 @@ def why_not_hounsfield(ct: Volume) -> str | None:
     values = sample[~padded]
     if _lies_too_low(values, sample[padded]):
         return "its air lies far below -1000, as if the intercept or the slope had been applied twice"
-    around = sample[_ring(sample.shape[1:]) & ~padded]
-    in_air = around.size > 0 and np.quantile(around, 0.1) < AIR_BELOW_HU
-    if not in_air and _peaks_at_dense_bone(values):
+    if _peaks_at_dense_bone(values) and not _lies_in_air(sample):
         return "its tissue lies near +1000 and no air near -1000 surrounds it, as if the intercept were missing"
-    if values.min() >= AIR_BELOW_HU:
+    if _count(values, (-np.inf, AIR_BELOW_HU)) <= 0.005 * values.size:
         cause = _why_not_a_crop(values)
         if cause:
             return cause
@@ -59,6 +61,17 @@ def why_not_hounsfield(ct: Volume) -> str | None:
 
 def _count(values: NDArray, band: tuple[float, float]) -> int:
     return int(np.count_nonzero((values >= band[0]) & (values < band[1])))
+
+
+def _lies_in_air(sample: NDArray) -> bool:
+    """Whether there is air around the patient, inside the field of view and inside any frame that pads it."""
+    dense = sample[(sample >= DENSE_BONE_HU[0]) & (sample < DENSE_BONE_HU[1])]
+    has_texture = len(np.unique(dense.round())) > 150  # in a drawn phantom, the flat frame is the air itself
+    if has_texture:
+        sample = sample[bounding_box(sample != sample[0, 0, 0])]
+    around = sample[:, _ring(sample.shape[1:])]
+    around = around[around >= PADDING_BELOW_HU]
+    return _count(around, (-np.inf, AIR_BELOW_HU)) > 0.1 * around.size
 
 
 def _ring(shape: tuple[int, ...]) -> NDArray[np.bool_]:
@@ -86,6 +99,8 @@ def _peaks_at_dense_bone(values: NDArray) -> bool:
 def _is_clipped(values: NDArray, end: float) -> bool:
     """Whether values run up to an end of their range, and pile up there."""
     distances = np.abs(values - end)
+    if distances.max(initial=0) < NARROWEST_WINDOW_HU:
+        return False
     piled = np.count_nonzero(distances == 0)
     approaching = distances[(distances > 0) & (distances <= 20)]
     return bool(len(np.unique(approaching)) >= 10 and piled > max(0.01 * values.size, approaching.size))
@@ -93,17 +108,21 @@ def _is_clipped(values: NDArray, end: float) -> bool:
 
 def _why_not_a_crop(values: NDArray) -> str | None:
     """An image without air can only be a box cut from inside a patient."""
-    low, middle, high = np.quantile(values, [0.001, 0.5, 0.999])
-    span = f"its values run from {values.min():g} to {values.max():g}"
-    if values.min() == values.max():
+    lowest = values.min()
+    if lowest == values.max():
         return None
-    if max(-low, high) <= NORMALISED_WITHIN:
+    span = f"its values run from {lowest:g} to {values.max():g}"
+    if values.std() < NORMALISED_SPREAD and abs(values.mean()) < NEAR_ZERO:
         return f"{span}, as those of a normalised image, a PET or a mask do"
-    has_background = np.mean(values == values.min()) > 0.05
-    if low >= -NEAR_ZERO:
-        only_muscle = not has_background and middle > NEAR_ZERO and high < SOFT_TISSUE_HU[1]
-        if not only_muscle:
-            return f"{span}, with neither air nor fat, as those of an MR, a PET or a windowed picture do"
-    if _is_clipped(values, values.min()) or (has_background and values.min() < FAT_HU):
-        return f"its values are cut off at {values.min():g}, as by a display window"
+    has_fat = _count(values, (-np.inf, -NEAR_ZERO)) > 0.001 * values.size
+    is_organ = _count(values, ORGANS_HU) > 0.75 * values.size
+    if not has_fat and not is_organ:
+        return f"{span}, with neither air nor fat, as those of an MR, a PET or a windowed picture do"
+    if _count(values, (METAL_ABOVE_HU, np.inf)) > max(0.02 * values.size, _count(values, (-np.inf, FAT_HU / 2))):
+        return f"{span}, with no air and much that is denser than any bone, as those of a PET or an MR do"
+    if _is_clipped(values, lowest):
+        return f"its values are cut off at {lowest:g}, as by a display window"
+    floor = np.quantile(values, 0.05)
+    if floor < FAT_HU and _count(values, (floor - 20, floor + 20)) > 0.15 * values.size:
+        return f"its background lies at {floor:.0f}, not at -1000, as after a display window or a wrong scale"
     return None

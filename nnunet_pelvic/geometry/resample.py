@@ -16,11 +16,15 @@ def nearest_voxels(positions: NDArray) -> NDArray[np.intp]:
     """The voxel that holds each of a row of continuous indices, on an axis without ends.
 
     At an even ratio of spacings, positions lie on the border of two voxels. These take the upper and the lower one in
-    turn: always the same would shift everything by half a voxel.
+    turn: always the same would shift everything by half a voxel. Where both borders of each voxel are hit, the turns
+    go in pairs, or else every voxel would either shrink or grow.
     """
     voxels = np.floor(positions + 0.5 + TIE).astype(np.intp)
     ties = np.flatnonzero(positions - voxels < TIE - 0.5)
-    voxels[ties[1::2]] -= 1
+    turns = np.arange(len(ties))
+    if (np.diff(voxels[ties]) == 1).any():
+        turns = (turns + 1) // 2
+    voxels[ties] -= turns % 2
     return voxels
 
 

@@ -1,11 +1,14 @@
 import json
+import os
 from pathlib import PureWindowsPath
 
+import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
 
 from nnunet_pelvic.case import Case, Structure
+from nnunet_pelvic.cohort.dose_image import read_dose_image
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.errors import InputError
@@ -130,3 +133,159 @@ def test_masks_goes_on_past_a_bad_patient_and_fails_at_the_end(cli, export, new_
     outcome = cli("masks", tmp_path / "in", "-o", tmp_path / "out")
     assert outcome.status == 1 and "no structure set" in outcome.err
     assert [folder.name for folder in (tmp_path / "out").iterdir()] == ["bo"]
+
+
+def patient(folder, *masks):
+    save(HU, folder / "ct.nii.gz")
+    for name in masks:
+        save(INSIDE, folder / "masks" / name)
+    return folder
+
+
+def names(folder):
+    return [structure.name for structure in find_cases(folder).cases[0].structures()]
+
+
+def test_masks_with_detached_headers_are_read_without_complaint(tmp_path):
+    patient(tmp_path, "A.mhd", "B.nhdr")
+    assert names(tmp_path) == ["A", "B"]
+    assert find_cases(tmp_path).problems == []
+
+
+@pytest.mark.parametrize(
+    "name", ["masks/Rectum.npy", "masks/Rectum.hdr", "masks/Rectum.nii (1).gz", "masks/Rectum.tif", "Rectum.tar"]
+)
+def test_a_file_in_another_format_is_named(tmp_path, name):
+    (patient(tmp_path, "A.nii") / name).write_bytes(b"voxels")
+    assert "Rectum" in " ".join(find_cases(tmp_path).problems)
+
+
+@pytest.mark.parametrize("name", ["Rectum.nii", "masks/old/Rectum.nii", "Rectum_dose.nii"])
+def test_an_image_in_the_wrong_place_is_named(tmp_path, name):
+    save(INSIDE, patient(tmp_path, "A.nii") / name)
+    cohort = find_cases(tmp_path)
+    assert len(cohort.cases) == 1
+    assert "Rectum" in " ".join(cohort.problems)
+
+
+def test_a_damaged_mask_costs_only_itself(tmp_path, caplog):
+    (patient(tmp_path, "A.nii") / "masks" / "B.nii").write_bytes(b"cut short")
+    (case,) = find_cases(tmp_path).cases
+    assert [structure.name for structure in case.structures()] == ["A"]
+    assert list(case.unreadable()) == ["B"]
+    assert "B.nii" in caplog.text
+
+
+def test_slicers_segments_are_read_from_their_layers(tmp_path):
+    parts = np.digitize(HU, [0, 500]).astype(np.uint8)
+    image = sitk.GetImageFromArray(np.stack([parts, (HU > 250).astype(np.uint8)], -1), isVector=True)
+    image.CopyInformation(sitk.ReadImage(patient(tmp_path) / "ct.nii.gz"))
+    for number, (name, layer, value) in enumerate([("Low", 0, 1), ("High", 0, 2), ("Across", 1, 1)]):
+        for key, text in {"Name": name, "Layer": layer, "LabelValue": value, "Color": "1 0.2 0"}.items():
+            image.SetMetaData(f"Segment{number}_{key}", str(text))
+    sitk.WriteImage(image, tmp_path / "Segmentation.seg.nrrd")
+    found = {structure.name: structure for structure in find_cases(tmp_path).cases[0].structures()}
+    for name, expected in {"Low": parts == 1, "High": parts == 2, "Across": HU > 250}.items():
+        assert np.array_equal(found[name].shape.to_array(), expected)
+    assert found["Low"].color == (255, 51, 0)
+
+
+def test_a_scan_that_is_not_in_hu_is_refused_as_such_and_not_as_a_mask(tmp_path):
+    save(HU + 1024, tmp_path / "scan.nii.gz")
+    save(INSIDE, tmp_path / "Bladder.nii.gz")
+    with pytest.raises(InputError, match="not a CT in Hounsfield units"):
+        find_cases(tmp_path).cases[0].ct()
+
+
+def test_of_two_scans_beside_masks_the_one_in_hu_is_the_ct(tmp_path):
+    save(HU, tmp_path / "planning.nii.gz")
+    save(np.abs(HU), tmp_path / "t2.nii.gz")
+    save(INSIDE, tmp_path / "Bladder.nii.gz")
+    cohort = find_cases(tmp_path)
+    assert np.array_equal(cohort.cases[0].ct().array, HU)
+    assert "t2.nii.gz" in cohort.problems[0]
+
+
+def test_names_from_an_old_windows_archive_become_text(tmp_path):
+    folder = patient(tmp_path / "p", "A.nrrd")
+    (folder / "masks" / "A.nrrd").rename(folder / "masks" / os.fsdecode(b"Bl\xe5sa.nrrd"))
+    folder.rename(tmp_path / os.fsdecode(b"Gr\xfcn"))
+    assert find_cases(tmp_path).cases[0].name == "Grün"
+    assert names(tmp_path) == ["Blåsa"]
+
+
+def test_a_copy_keeps_rejection_origin_notes_and_sex(cli, tmp_path):
+    ct = Volume(HU, Grid(HU.shape, (1, 1, 1)))
+    drawn = Structure("A_2", Mask.from_array(INSIDE, ct.grid), note="Cut at L5", ours=True, original_name="A")
+    write_mask_folder(Case("p", ct, (drawn,), sex="female", approval="REJECTED", position="HFP"), tmp_path / "p")
+    assert cli("masks", tmp_path / "p", "-o", tmp_path / "copy").status == 0
+    (case,) = find_cases(tmp_path / "copy").cases
+    (copy,) = case.structures()
+    assert [case.approval(), case.sex, case.position] == ["REJECTED", "female", "HFP"]
+    assert [copy.note, copy.ours, copy.original_name] == ["Cut at L5", True, "A"]
+
+
+def test_masks_does_not_launder_a_rejected_structure_set(cli, export, tmp_path):
+    rejected = export.structure_set()
+    rejected.ApprovalStatus = "REJECTED"
+    export.save(tmp_path / "in", rejected)
+    cli("masks", tmp_path / "in", "-o", tmp_path / "out")
+    assert find_cases(tmp_path / "out").cases[0].approval() == "REJECTED"
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("name", ["dose.nii.gz", "masks/notes.txt", "masks/Bladder.nii.gz", "masks/Mine.nii.gz"])
+def test_masks_into_its_own_input_destroys_nothing(cli, export, tmp_path, name):
+    export.save(tmp_path, export.structure_set([("Bladder", export.squares())]))
+    (tmp_path / "masks").mkdir()
+    (tmp_path / name).write_bytes(b"the user's own")
+    before = contents(tmp_path)
+    cli("masks", tmp_path, "-o", tmp_path, "--overwrite")
+    assert before.items() <= contents(tmp_path).items()
+
+
+def test_a_mask_that_was_edited_since_is_never_replaced(cli, export, tmp_path):
+    export.save(tmp_path / "in", export.structure_set([("Bladder", export.squares())]))
+    cli("masks", tmp_path / "in", "-o", tmp_path / "out")
+    save(INSIDE, tmp_path / "out" / "masks" / "Bladder.nii.gz")
+    before = contents(tmp_path)
+    assert cli("masks", tmp_path / "in", "-o", tmp_path / "out", "--overwrite").status == 1
+    assert contents(tmp_path) == before
+
+
+def dose(peak):
+    return np.linspace(0, peak, HU.size, dtype=np.float32).reshape(HU.shape)
+
+
+@pytest.mark.parametrize(("name", "peak"), [("dose", 98), ("dose", 107), ("dose", 1.05), ("dose_percent", 60)])
+def test_a_dose_that_may_be_relative_is_refused(tmp_path, name, peak):
+    save(dose(peak), patient(tmp_path, "A.nii") / f"{name}.nrrd")
+    with pytest.raises(InputError, match="relative"):
+        find_cases(tmp_path).cases[0].dose()
+
+
+@pytest.mark.parametrize(("name", "peak", "gray"), [("dose", 78, 78), ("dose_Gy", 98, 98), ("dose_cGy", 7800, 78)])
+def test_a_dose_is_in_the_unit_that_its_name_gives(tmp_path, name, peak, gray):
+    save(dose(peak), patient(tmp_path, "A.nii") / f"{name}.nrrd")
+    assert find_cases(tmp_path).cases[0].dose().array.max() == gray
+
+
+def written_dose(folder, peak):
+    ct = Volume(HU, Grid(HU.shape, (1, 1, 1)))
+    write_mask_folder(Case("p", ct, dose=Volume(dose(peak), ct.grid)), folder / "p")
+    return (folder / "p" / "dose.nii.gz").rename(folder / "moved.nii.gz")
+
+
+@pytest.mark.parametrize("peak", [1.2, 98, 400])
+def test_a_dose_that_this_program_wrote_is_in_gray_whatever_it_reaches(tmp_path, peak):
+    assert read_dose_image(written_dose(tmp_path, peak)).array.max() == np.float32(peak)
+
+
+def test_a_dose_of_ours_that_was_rescaled_is_no_longer_trusted(tmp_path):
+    image = nibabel.load(written_dose(tmp_path, 70))
+    nibabel.save(nibabel.Nifti1Image(image.get_fdata() * 1.4, image.affine, image.header), tmp_path / "b.nii.gz")
+    with pytest.raises(InputError, match="relative"):
+        read_dose_image(tmp_path / "b.nii.gz")

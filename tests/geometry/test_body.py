@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -93,3 +95,14 @@ def test_a_partly_blanked_scan_keeps_every_organ(data, patient):
     for structure in case.structures():
         mask = structure.shape
         assert body.within(mask.box)[mask.voxels].mean() > 0.995, structure.name
+
+
+def test_the_outline_of_a_long_scan_needs_less_memory_than_its_ct():
+    y, x = np.ogrid[-128:128, -128:128]
+    plane = np.where(np.hypot(x, 1.5 * y) < 100, 0, -1000).astype(np.int16)
+    ct = Volume(np.repeat(plane[None], 200, axis=0), Grid((200, 256, 256), (1, 1, 1)))
+    tracemalloc.start()
+    body_mask(ct)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * ct.array.nbytes
