@@ -80,7 +80,8 @@ def test_uneven_slices_keep_their_true_planes(cohort, protocol, monkeypatch):
     result = convert(cohort(1), 1, protocol, keep=["units"])
     image = read(result.folder / "imagesTr" / "case_0001_0000.nii.gz")
     assert image[:, 0, 0].tolist() == list(range(-100, 61, 20))
-    assert np.flatnonzero(regions(result, "Svensson0")["Bladder"][:, 0, 0]).tolist() in ([5, 6], [6, 7])
+    drawn = set(np.flatnonzero(regions(result, "Svensson0")["Bladder"][:, 0, 0]))
+    assert {6} <= drawn <= {5, 6, 7}  # 5 and 7 lie half-way to the next true slices
 
 
 def test_labels_are_consecutive_as_nnunet_requires(cohort, protocol):
