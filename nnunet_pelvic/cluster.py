@@ -84,8 +84,9 @@ class Slurm:
 
 def require_slurm(folder: Path) -> None:
     """Refuse if jobs cannot be submitted, or if earlier ones still work for `folder`. Call it before long work."""
-    if missing := [program for program in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(program)]:
-        raise InputError(f"{missing[0]} is not on the PATH. Run this on a Slurm login node, or leave --slurm out.")
+    for program in ("sbatch", "srun", "squeue", "scancel"):
+        if not shutil.which(program):
+            raise InputError(f"{program} is not on the PATH. Run this on a Slurm login node, or leave --slurm out.")
     _check(folder)
     try:
         earlier = " ".join(array for array, name in _queue().items() if name == _job_name(folder))
@@ -269,13 +270,16 @@ def _latest_progress(file: Path) -> str | None:
 def _failure(job: Any) -> str | None:
     if not job.paths.result_pickle.exists():
         return "it was cancelled, or ran out of memory or time"
-    if (error := job.exception()) is None:
+    error = job.exception()
+    if error is None:
         return None
     return next(reversed(re.findall(r"^[\w.]*?(\w*(?:Error|Exception)\b.*)", str(error), re.M)), "it raised an error")
 
 
 def _results(ended: Sequence[Any]) -> list[Any]:
-    if failed := {job.paths.stderr: cause for job in ended if (cause := _failure(job))}:
+    causes = {job.paths.stderr: _failure(job) for job in ended}
+    failed = {file: cause for file, cause in causes.items() if cause}
+    if failed:
         cause = next(iter(failed.values())).removeprefix("InputError: ").rstrip(".")
         raise InputError(
             f"{len(failed)} of {len(ended)} jobs failed ({cause}). Read {name_some(failed)}, and run this again."

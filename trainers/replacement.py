@@ -42,6 +42,13 @@ class Target:
         same_plans = Plans.read(self.folder / PLANS_FILE).train_alike(self.plans)
         return not (same_plans and same_dataset(read_json(self.folder / DATASET_FILE), self.dataset_json))
 
+    def plans_with_earlier_scans(self) -> Plans:
+        """Folds that stay or resume may have learnt from unlabelled scans that this run is not given."""
+        if not (self.folder / PLANS_FILE).exists() or self.holds_other_model:
+            return self.plans
+        earlier = Plans.read(self.folder / PLANS_FILE)
+        return self.plans.changed(origin=self.plans.ours.with_scans_of(earlier.ours))
+
     @property
     def saved_folds(self) -> list[str]:
         """Those with a checkpoint, finished or not."""

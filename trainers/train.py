@@ -88,6 +88,7 @@ def run_plans(
         raise InputError(f"--minutes is {minutes:g}. Give a time above zero, or leave it out.")
     trainer = trainer_for(plans)
     target = Target(model_folder(trainer.__name__, plans), plans, dataset.json)
+    plans = target.plans_with_earlier_scans()
     if slurm:
         require_slurm(target.folder / "jobs")
     gpus = [] if slurm else _gpus(device)
@@ -194,9 +195,8 @@ def _bring_up_to_date(dataset: Dataset, plans: Plans, model: Path) -> None:
     for name in plans.configurations:
         folder = stage_folder(model, name)
         stored = Plans.read(folder / PLANS_FILE)
-        if plans.ours.own_scans and not stored.ours.own_scans:
-            inherited = stored.ours.inherited_scans or plans.ours.inherited_scans
-            origin = stored.ours.changed(own_scans=plans.ours.own_scans, inherited_scans=inherited)
+        origin = stored.ours.with_scans_of(plans.ours)
+        if origin != stored.ours:
             write_json(folder / PLANS_FILE, stored.changed(origin=origin).to_dict())
     profile = model / PROFILE_FILE
     if profile.exists() and read_json(profile)["format_version"] >= PROFILE_VERSION:

@@ -3,6 +3,7 @@
 import datetime
 import pickle
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,14 @@ from nnunet_pelvic.model.recipe import resolve
 from nnunet_pelvic.model.weights import are_finite
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
+UNREADABLE = (zipfile.BadZipFile, zlib.error, pickle.PickleError, RuntimeError, EOFError, OSError, ValueError, KeyError)
 FORMAT_1_LEAST_SHARE = 0.5  # of its time, which a timed fold of format 1 spent on training at least
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Only tensors, plain values and NumPy's numbers are let through."""
     fold = path.parent.name.removeprefix("fold_")
-    remedy = f"Copy it again, or train it again with `train --folds {fold} --overwrite`."
+    remedy = f"Copy it again, or train that fold again with `train --folds {fold} --overwrite`."
     scalar = np.float64().__reduce__()[0]
     numbers: list[Any] = [
         scalar,
@@ -38,11 +40,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} is damaged: {damaged} does not match its CRC. {remedy}")
         with torch.serialization.safe_globals(numbers):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        weights = as_arrays(checkpoint["network_weights"])
     except PermissionError as error:
         raise InputError(f"{path} may not be read by this user. Change its permissions.") from error
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError) as error:
+    except UNREADABLE as error:
         raise InputError(f"{path} is damaged, or holds more than weights and numbers. {remedy}") from error
-    if not are_finite(as_arrays(checkpoint["network_weights"])):
+    if not are_finite(weights):
         raise InputError(f"{path} is damaged: some of its weights are not finite numbers. {remedy}")
     return checkpoint
 

@@ -1,10 +1,8 @@
 """Compiles a stage's networks for the CPU, in INT8 if that gives the same structures as float."""
 
 import logging
-import tempfile
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,12 @@ from nnunet_pelvic.model.compiled import CompiledEnsemble, quietly
 from nnunet_pelvic.model.package_file import Compilation
 from nnunet_pelvic.model.torch_backend import for_prediction
 from nnunet_pelvic.model.trained import Stage
+from nnunet_pelvic.scratch import scratch_folder
 from nnunet_pelvic.work import track
 
 # DSC between the INT8 and the float ensemble, pooled over the tiles of the check.
-LEAST_AGREEMENT, LEAST_MEAN_AGREEMENT = 0.97, 0.985
+LEAST_AGREEMENT = 0.97
+LEAST_MEAN_AGREEMENT = 0.985
 FLOAT_OPERATIONS = ["ReduceMean", "Sigmoid", "Multiply", "Subtract", "Power"]  # shuffle attention
 
 
@@ -46,7 +46,8 @@ def compile_stage(
         return [_serialise(graph) for graph in graphs], Compilation(precision="float32")
     quantised = [_serialise(_quantise(graph, calibration)) for graph in graphs]
     agreement = _agreement(stage, CompiledEnsemble(quantised), check, outputs)
-    if min(agreement.values()) >= LEAST_AGREEMENT and np.mean(list(agreement.values())) >= LEAST_MEAN_AGREEMENT:
+    scores = list(agreement.values())
+    if min(scores) >= LEAST_AGREEMENT and np.mean(scores) >= LEAST_MEAN_AGREEMENT:
         return quantised, Compilation(precision="int8", int8_agreement=agreement)
     return [_serialise(graph) for graph in graphs], Compilation(precision="float32", int8_agreement=agreement)
 
@@ -80,8 +81,8 @@ def _quantise(graph: Any, tiles: Sequence[NDArray]) -> Any:
 
 
 def _serialise(graph: Any) -> tuple[bytes, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "network.xml")
+    with scratch_folder() as folder:
+        file = folder / "network.xml"
         quietly("openvino").save_model(graph, file, compress_to_fp16=False)
         return file.read_bytes(), file.with_suffix(".bin").read_bytes()
 
@@ -90,8 +91,13 @@ def _agreement(
     stage: Stage, compiled: CompiledEnsemble, tiles: Sequence[NDArray], outputs: dict[str, int]
 ) -> dict[str, float]:
     """A structure that neither form finds has not been checked, and counts as 0."""
-    both = sizes = np.zeros(len(outputs))
+    in_float = stage.ensemble(exact=True)
+    chosen = list(outputs.values())
+    both = np.zeros(len(outputs))
+    sizes = np.zeros(len(outputs))
     for tile in track(tiles, "Checking INT8", len(tiles)):
-        a, b = (run(tile, run.size)[0][list(outputs.values())] > 0 for run in (stage.ensemble(exact=True), compiled))
-        both, sizes = both + (a & b).sum(axis=(1, 2, 3)), sizes + a.sum(axis=(1, 2, 3)) + b.sum(axis=(1, 2, 3))
+        wanted = in_float(tile, in_float.size)[0][chosen] > 0
+        found = compiled(tile, compiled.size)[0][chosen] > 0
+        both += (wanted & found).sum(axis=(1, 2, 3))
+        sizes += wanted.sum(axis=(1, 2, 3)) + found.sum(axis=(1, 2, 3))
     return dict(zip(outputs, np.round(2 * both / np.maximum(sizes, 1), 4).tolist(), strict=True))

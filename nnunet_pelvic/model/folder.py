@@ -13,15 +13,16 @@ from nnunet_pelvic.model.checkpoints import as_arrays, end_date, last_dice, read
 from nnunet_pelvic.model.folds import (
     CHECKPOINT,
     REPLACEMENT_PREFIX,
-    USUAL_FOLDS,
     asked_folds,
     check_chosen_folds,
     choose_folds,
     folds_with,
     named,
+    usual_folds,
 )
 from nnunet_pelvic.model.islands import GAINS_FILE
-from nnunet_pelvic.model.plans import PLANS_FILE, Configuration, Plans, read_json
+from nnunet_pelvic.model.plans import PLANS_FILE, Configuration, Plans, read_json, refuse_newer
+from nnunet_pelvic.model.profile import FORMAT_VERSION as PROFILE_VERSION
 from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
 from nnunet_pelvic.model.provenance import DATASET_FILE, same_dataset
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
@@ -57,16 +58,17 @@ def read_model_folder(folder: Path, folds: Sequence[str]) -> Model:
         file = folder / f"fold_{fold}" / "validation" / GAINS_FILE
         if file.exists():
             gains.update(read_json(file))
-    profile = Profile.model_validate(read_json(folder / PROFILE_FILE))
-    return Model(dataset_json, coarse, fine, profile, dict(gains), tuple(notes))
+    profile = read_json(folder / PROFILE_FILE)
+    refuse_newer(profile, PROFILE_VERSION, folder / PROFILE_FILE)
+    return Model(dataset_json, coarse, fine, Profile.model_validate(profile), dict(gains), tuple(notes))
 
 
 def _expected_folds(folder: Path, info: DatasetInfo | None) -> set[str]:
-    """Those that were begun or asked for. Without that record, a model of one of our datasets is to have all five."""
+    """Those that were begun or asked for."""
     begun = {found.name.removeprefix("fold_") for found in folder.glob("fold_[0-9]/")}
     asked = asked_folds(folder)
     if asked is None and info is not None:
-        asked = tuple(map(str, range(min(USUAL_FOLDS, len(info.cases)))))
+        asked = usual_folds(len(info.cases))
     return begun | set(asked or ())
 
 
@@ -119,7 +121,7 @@ def _read_stage(
 
 def _configuration(plans: Plans, name: str) -> Configuration:
     """nnU-Net itself translates plans from before its version 2.4, which describe no architecture."""
-    if any("architecture" in entry for entry in plans.configurations.values()):
+    if all("architecture" in entry or "inherits_from" in entry for entry in plans.configurations.values()):
         return plans.configuration(name)
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.model.plans import read_json
-from nnunet_pelvic.schema import Table
+from nnunet_pelvic.model.plans import read_json, refuse_newer
+from nnunet_pelvic.schema import Table, validated
 
 CHECKPOINT = "checkpoint_final.pth"
 LATEST_CHECKPOINT = "checkpoint_latest.pth"
@@ -64,9 +64,13 @@ def asked_folds(model: Path) -> tuple[str, ...] | None:
     if not (model / FOLDS_FILE).exists():
         return None
     content = read_json(model / FOLDS_FILE)
-    if content.get("format_version") != 1:
-        raise InputError(f"{model / FOLDS_FILE} comes from a newer release. Upgrade nnunet-pelvic.")
-    return AskedFolds.model_validate(content).folds
+    refuse_newer(content, 1, model / FOLDS_FILE)
+    return validated(AskedFolds, content, model / FOLDS_FILE, "list of folds").folds
+
+
+def usual_folds(cases: int) -> tuple[str, ...]:
+    """Those that a model of one of our datasets is to have, where nothing says that fewer were asked for."""
+    return tuple(map(str, range(min(USUAL_FOLDS, cases))))
 
 
 def record_asked_folds(model: Path, folds: Collection[str]) -> None:
@@ -103,7 +107,7 @@ def choose_folds(efforts: Mapping[str, Effort], expected: Collection[str]) -> tu
         notes.append(f"Fold all is left out, and {named(numbered)} are used: the two kinds are never averaged.")
     if missing:
         notes.append(
-            f"The model is not whole: {named(missing)} missing or unfinished, so it uses only {named(numbered)}. "
+            f"This model uses only {named(numbered)}, with {named(missing)} missing or unfinished. "
             "Run `train` again to go on, or name the folds that you mean with `--fold`."
         )
     return numbered, notes

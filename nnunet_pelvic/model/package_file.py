@@ -5,7 +5,7 @@ import hashlib
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,9 @@ from typing import Any, Literal
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import contains
 from nnunet_pelvic.model.compiled import CompiledEnsemble, is_available
+from nnunet_pelvic.model.folds import Effort, choose_folds, usual_folds
+from nnunet_pelvic.model.plans import refuse_newer
+from nnunet_pelvic.model.profile import FORMAT_VERSION as PROFILE_VERSION
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.provenance import MANIFEST
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
@@ -92,6 +95,11 @@ class _Archive:
                 raise self._changed(name)
             return archive.read(name)
 
+    def require(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.crcs:
+                raise InputError(f"{self.path} is damaged: it lacks {name}. Copy or package the model again.")
+
     def _changed(self, name: str) -> InputError:
         return InputError(f"{name} in {self.path} was changed after it was packaged. Copy or package the model again.")
 
@@ -100,7 +108,9 @@ class _Archive:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 yield archive
-        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError) as error:
+        except PermissionError as error:
+            raise InputError(f"{self.path} may not be read by this user. Change its permissions.") from error
+        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError) as error:
             raise InputError(
                 f"{self.path} is damaged, or is not a package ({error}). Copy it again, or give a file from `package`."
             ) from error
@@ -109,13 +119,17 @@ class _Archive:
 def read_package(path: Path) -> Model:
     archive = _Archive(path)
     content = json.loads(archive.read(MANIFEST))
-    if content["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} has format {content['format_version']}, from a newer release. Upgrade nnunet-pelvic.")
-    DatasetInfo.from_dataset_json(content["dataset_json"], path)
+    refuse_newer(content, FORMAT_VERSION, path)
+    refuse_newer(content["profile"], PROFILE_VERSION, path)
+    info = DatasetInfo.from_dataset_json(content["dataset_json"], path)
+    packed_folds = {name: stage["folds"] for name, stage in content["stages"].items()}
+    for name, folds in packed_folds.items():
+        suffixes = ("safetensors", "xml", "bin") if name in content["compiled"] else ("safetensors",)
+        archive.require(member(name, index, suffix) for index in range(len(folds)) for suffix in suffixes)
     if content["format_version"] == 1:
-        content = _from_format_1(content, archive)
+        content = _from_format_1(content, archive, info)
     manifest = Manifest.model_validate(content)
-    stages = {name: _stage(archive, manifest, name) for name in manifest.stages}
+    stages = {name: _stage(archive, manifest, name, folds) for name, folds in packed_folds.items()}
     return Model(
         manifest.dataset_json,
         stages["coarse"],
@@ -126,27 +140,31 @@ def read_package(path: Path) -> Model:
     )
 
 
-def _from_format_1(content: dict[str, Any], archive: _Archive) -> dict[str, Any]:
-    """It recorded no identity, and its weights were packaged unchecked. The day of packaging stands for its date."""
+def _from_format_1(content: dict[str, Any], archive: _Archive, info: DatasetInfo) -> dict[str, Any]:
+    """It holds every fold that was finished, unchecked, and no identity. The day of packaging stands for its date."""
     from safetensors.numpy import load
 
     stages = {}
+    notes: list[str] = []
     for name, stage in content["stages"].items():
+        efforts = dict.fromkeys(stage["folds"], Effort(recipe_steps=0))  # nor does it say how they were trained
+        folds, stage_notes = choose_folds(efforts, usual_folds(len(info.cases)))
+        notes += [note for note in stage_notes if note not in notes]
         digests = []
-        for index in range(len(stage["folds"])):
-            weights = load(archive.read(member(name, index, "safetensors")))
+        for fold in folds:
+            weights = load(archive.read(member(name, stage["folds"].index(fold), "safetensors")))
             if not are_finite(weights):
                 raise InputError(f"{archive.path} is damaged: some weights are not finite numbers. Train it again.")
             digests.append(network_digest(weights))
-        stages[name] = stage | {"digest": joined_digest(digests), "date": archive.date}
-    return content | {"format_version": FORMAT_VERSION, "stages": stages}
+        stages[name] = stage | {"folds": folds, "digest": joined_digest(digests), "date": archive.date}
+    return content | {"format_version": FORMAT_VERSION, "stages": stages, "notes": notes}
 
 
-def _stage(archive: _Archive, manifest: Manifest, name: str) -> Stage:
+def _stage(archive: _Archive, manifest: Manifest, name: str, packed_folds: list[str]) -> Stage:
     info = manifest.stages[name]
 
     def files(suffix: str) -> Iterator[bytes]:
-        return (archive.read(member(name, index, suffix)) for index in range(len(info.folds)))
+        return (archive.read(member(name, packed_folds.index(fold), suffix)) for fold in info.folds)
 
     def networks() -> list[Any]:
         from safetensors.torch import load

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import AliasChoices, Field, JsonValue, ValidationError
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.recipe import PLANS_VERSION, Size
@@ -60,6 +60,14 @@ class Origin(PlansPart):
     inherited_scans: tuple[str, ...] = ()
     own_scans: tuple[str, ...] = ()
 
+    def with_scans_of(self, other: "Origin") -> Self:
+        """No scan that either records is forgotten."""
+        inherited = tuple(sorted({*self.inherited_scans, *other.inherited_scans}))
+        own = self.own_scans or other.own_scans
+        if (inherited, own) == (self.inherited_scans, self.own_scans):
+            return self
+        return self.changed(inherited_scans=inherited, own_scans=own)
+
 
 class Plans(PlansPart):
     """Attributes:
@@ -72,7 +80,11 @@ class Plans(PlansPart):
     image_reader_writer: str
     transpose_forward: tuple[int, int, int]
     transpose_backward: tuple[int, int, int]
-    foreground_intensity_properties_per_channel: dict[str, Intensities]
+    foreground_intensity_properties_per_channel: dict[str, Intensities] = Field(
+        validation_alias=AliasChoices(
+            "foreground_intensity_properties_per_channel", "foreground_intensity_properties_by_modality"
+        )
+    )
     configurations: dict[str, dict[str, JsonValue]]
     label_manager: str = "LabelManager"
     origin: Origin | None = Field(None, alias="nnunet_pelvic")
@@ -83,9 +95,7 @@ class Plans(PlansPart):
         # Through JSON, since nnU-Net's planners leave tuples in their plans.
         content = json.loads(json.dumps(plans))
         content.pop("continue_training", None)  # an argument of nnUNetv2_train, which it passes this way
-        version = content.get(KEY, {}).get("format_version", PLANS_VERSION)
-        if version > PLANS_VERSION:
-            raise InputError(f"{where} has format {version}, from a newer release. Upgrade nnunet-pelvic.")
+        refuse_newer(content.get(KEY, {}), PLANS_VERSION, where)
         try:
             return cls.model_validate(content)
         except ValidationError as error:
@@ -144,6 +154,12 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{file} holds no JSON object. Copy it again.")
     return content
+
+
+def refuse_newer(record: Mapping[str, Any], known: int, where: object) -> None:
+    version = record.get("format_version")
+    if isinstance(version, int) and version > known:
+        raise InputError(f"{where} has format {version}, from a newer release. Upgrade nnunet-pelvic.")
 
 
 def _unreadable(where: object, cause: str) -> InputError:

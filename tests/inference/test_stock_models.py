@@ -82,6 +82,30 @@ def test_contour_gives_nnunets_masks(tmp_path, configuration, reader, spacing):
         assert 2 * (ours & theirs).sum() / (ours.sum() + theirs.sum()) > 0.995
 
 
+def test_plans_from_before_nnunet_2_4_give_the_same_network():
+    folder = stock_model("3d_fullres", "SimpleITKIO", [3.0, 2.5, 2.5])
+    tile = torch.randn(1, 1, *load_model(folder).coarse.info.configuration.patch_size)
+    expected = load_model(folder).coarse.networks()[0](tile)
+    plans = json.loads((folder / "plans.json").read_text())
+    plans["foreground_intensity_properties_by_modality"] = plans.pop("foreground_intensity_properties_per_channel")
+    configuration = plans["configurations"]["3d_fullres"]
+    arguments = configuration.pop("architecture")["arch_kwargs"]
+    configuration |= {
+        "UNet_class_name": "PlainConvUNet",
+        "UNet_base_num_features": 4,
+        "unet_max_num_features": 320,
+        "n_conv_per_stage_encoder": arguments["n_conv_per_stage"],
+        "n_conv_per_stage_decoder": arguments["n_conv_per_stage_decoder"],
+        "num_pool_per_axis": [2, 2, 2],
+        "pool_op_kernel_sizes": arguments["strides"],
+        "conv_kernel_sizes": arguments["kernel_sizes"],
+    }
+    write_json(folder / "plans.json", plans)
+    with pytest.warns(UserWarning, match="old nnU-Net plans"):
+        model = load_model(folder)
+    assert torch.equal(model.coarse.networks()[0](tile), expected)
+
+
 def test_a_model_for_another_modality_is_refused():
     folder = stock_model("3d_fullres", "SimpleITKIO", [3.0, 2.5, 2.5])
     write_json(

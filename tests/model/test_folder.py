@@ -93,3 +93,10 @@ def test_held_out_results_are_the_mean_over_both_folds_patients(trained):
     cases = [case["metrics"] for summary in summaries for case in summary["metric_per_case"]]
     scores = [metrics[region]["Dice"] for metrics in cases if region in metrics]
     assert load_model(trained.model).coarse.info.held_out["Balls"] == pytest.approx(np.mean(scores), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["profile.json", "folds.json"])
+def test_a_file_from_a_newer_release_is_refused(folder, name):
+    (folder / name).write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="format 99, from a newer release"):
+        load_model(folder)

@@ -9,6 +9,8 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -88,3 +90,21 @@ def test_a_finished_model_is_brought_up_to_date_without_training(stored):
     assert updated.identity == load_model(stored / "model").identity
     assert json.loads((model / "profile.json").read_text())["format_version"] == FORMAT_VERSION
     assert updated.trained_on == {scan_digest(read_volume(file)) for file in stored.glob("nnUNet_raw/*/imagesTr/*")}
+
+
+def test_a_package_that_holds_fold_all_beside_a_numbered_fold_does_not_average_them(stored):
+    with zipfile.ZipFile(stored / "package.zip") as archive:
+        files = {name: archive.read(name) for name in archive.namelist() if name != "SHA256SUMS"}
+    manifest = json.loads(files["manifest.json"])
+    manifest["stages"]["coarse"]["folds"] = ["0", "all"]
+    files["manifest.json"] = json.dumps(manifest).encode()
+    for suffix in ("safetensors", "xml", "bin"):
+        files[f"coarse/network_1.{suffix}"] = files[f"coarse/network_0.{suffix}"]
+        files[f"coarse/network_0.{suffix}"] = b"another network"
+    with zipfile.ZipFile(stored / "mixed.zip", "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+        archive.writestr("SHA256SUMS", "".join(f"{sha256(files[name]).hexdigest()}  {name}\n" for name in files))
+    mixed = load_model(stored / "mixed.zip")
+    assert len(mixed.coarse.networks()) == 1
+    assert mixed.identity.digest == load_model(stored / "package.zip").identity.digest
