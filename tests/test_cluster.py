@@ -182,7 +182,7 @@ def test_ctrl_c_cancels_the_array(background, tmp_path, monkeypatch):
 
 
 def test_a_refused_request_gives_slurms_reason(background, tmp_path):
-    with pytest.raises(InputError, match=r"(?i)invalid partition.*--slurm-option"):
+    with pytest.raises(InputError, match=r"(?i)invalid partition.*Slurm\(options=\)"):
         run_on_slurm([int, int], tmp_path, Slurm(5, {"partition": "none"}), gpu=False)
     assert not list(tmp_path.iterdir())
 
