@@ -12,12 +12,12 @@ from nnunet_pelvic.cohort.find import CaseSource
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.evaluate import evaluate
 from nnunet_pelvic.evaluation.results import Evaluation
-from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.inference.contour import Options, contour, find_scans
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.quality import other_site_by_shape
+from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.segment import Segmenter
+from nnunet_pelvic.inference.site_check import locate, other_site_by_anatomy
 from nnunet_pelvic.model.folds import ALL
 from nnunet_pelvic.model.plans import Architecture, Plans
 from nnunet_pelvic.model.provenance import same_dataset
@@ -25,6 +25,7 @@ from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.networks.architecture import narrowed
 from nnunet_pelvic.preprocessing import BODY_MARGIN_MM
 from nnunet_pelvic.scratch import scratch_folder
+from nnunet_pelvic.structures.dataset_info import CaseInfo
 from nnunet_pelvic.trainers.data.cases import TrainingCase
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.run import Run
@@ -114,14 +115,16 @@ def _unlabelled_cases(source: Path, teacher: Model, dataset: Dataset, folder: Pa
 
     def prepare(scan: CaseSource) -> tuple[str, TrainingCase]:
         ct = scan.ct().evened()
-        body = body_mask(ct)
-        reason = other_site_by_shape(body, teacher)
+        patient = Patient(ct)
+        body = patient.body
+        reason = other_site_by_anatomy(locate(teacher.profile, patient))
         if reason:
             raise InputError(f"It seems to show another body site: {reason}.")
         image = Segmenter(teacher).prepare(teacher.coarse, ct, body.padded_box(BODY_MARGIN_MM))
         nothing = np.zeros(image.grid.shape, np.uint8)
         stem = folder / f"unlabelled_{scans.index(scan)}"
-        return scan_digest(ct), TrainingCase.write(stem, image, nothing, body, dataset.info, teacher.protocol.names)
+        unknown = CaseInfo(unknown=teacher.protocol.names)
+        return scan_digest(ct), TrainingCase.write(stem, image, nothing, body, dataset.info, unknown)
 
     cases = []
     for scan, case in each(prepare, scans, "Reading unlabelled CTs"):

@@ -6,18 +6,20 @@ from typer import Argument, Option
 from nnunet_pelvic.cli import options as shared
 from nnunet_pelvic.errors import InputError
 
+Force = Annotated[bool, Option("--force", help="Take scans that seem to be of another site.")]
+
 
 def command(
     source: Annotated[Path, Argument(metavar="INPUT", help="One patient or many: DICOM, a zip, or CT images.")],
-    model: Annotated[Path, Option("-m", "--model", help="A model folder or a package.")],
+    model: Annotated[list[Path], Option("-m", "--model", help="A model folder or a package. Repeatable.")],
     output: Annotated[Path, Option("-o", "--output", help="Gets a folder for each patient.")],
-    cut_above: Annotated[str | None, Option(metavar="ROI", help="Cut open-ended structures 2 cm above it.")] = None,
+    cut_above: Annotated[str | None, Option(metavar="ROI", help="Cut open tops 2 cm above it, not the PTVs.")] = None,
     add: Annotated[bool, Option("--add", help="Add to a copy of the patient's structure set.")] = False,
     keyholes: shared.Keyholes = False,
     verify: shared.Verify = False,
     fold: Annotated[list[str] | None, Option(help="Use this fold. Repeatable.  [default: all finished]")] = None,
-    exact: Annotated[bool, Option("--exact", help="Compute just as nnUNetv2_predict --disable_tta does.")] = False,
-    force: Annotated[bool, Option("--force", help="Contour scans that seem to be of another site.")] = False,
+    exact: Annotated[bool, Option("--exact", help="Predict just as nnUNetv2_predict --disable_tta does.")] = False,
+    force: Force = False,
     orientation: Annotated[str, Option(help="How another project's model had its images stored.")] = "LPS",
     series: shared.SeriesChoice = None,
     structure_set: shared.StructureSetChoice = None,

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from nnunet_pelvic.cli.contour import Force
 from nnunet_pelvic.cli.options import Keyholes, OptionalProtocol, Overwrite, SeriesChoice, Verify
 
 
@@ -15,6 +16,7 @@ def command(
     verify: Verify = False,
     keyholes: Keyholes = False,
     add_to: Annotated[Path | None, Option(help="Write a copy of this RTSTRUCT with the structures added.")] = None,
+    force: Force = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Write masks or an nnU-Net prediction as an RTSTRUCT."""
@@ -29,6 +31,7 @@ def command(
         verify=verify,
         keyholes=keyholes,
         add_to=add_to,
+        force=force,
         overwrite=overwrite,
     )
     print(f"{'Wrote and verified' if verify else 'Wrote'} {output}: {', '.join(names)}.")

@@ -9,22 +9,37 @@ from pathlib import Path
 
 from nnunet_pelvic.case import Case
 from nnunet_pelvic.cohort.find import CaseSource, find_cases
-from nnunet_pelvic.cohort.mask_folder import write_mask_folder
+from nnunet_pelvic.cohort.mask_folder import CONTENTS as MASK_FOLDER_CONTENTS
+from nnunet_pelvic.cohort.mask_folder import fill_mask_folder
+from nnunet_pelvic.dicom.structure_set import is_our_structure_set
 from nnunet_pelvic.dicom.write_structure_set import write_structure_set
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import new_folder, require_free, write_json
-from nnunet_pelvic.geometry.volume import Mask, Volume
-from nnunet_pelvic.inference.delineate import Delineation, delineate
+from nnunet_pelvic.files import beside, check_folder, has_keys, output_folder, require_writable, write_json
+from nnunet_pelvic.geometry.volume import Volume
+from nnunet_pelvic.inference.delineate import Delineation, delineate, require_distinct_names
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.quality import Quality
+from nnunet_pelvic.inference.open_ends import Target, find_target
+from nnunet_pelvic.inference.quality import QUALITY_FILE, Quality
 from nnunet_pelvic.inference.segment import Segmenter, Settings
 from nnunet_pelvic.model.trained import Model
-from nnunet_pelvic.structures.names import plain
 from nnunet_pelvic.work import each
 
 log = logging.getLogger(__name__)
 
-RTSTRUCT_FILE = "rtstruct.dcm"
+ModelLike = Model | Path | str
+
+RTSTRUCT_FILE, PAGE_FILE = "rtstruct.dcm", "quality.png"
+_IS_QUALITY = has_keys("flags", "structures", "confidence_from")
+CONTENTS = {
+    QUALITY_FILE: _IS_QUALITY,
+    PAGE_FILE: beside(QUALITY_FILE, _IS_QUALITY),
+    RTSTRUCT_FILE: is_our_structure_set,
+    **MASK_FOLDER_CONTENTS,
+}
+WITHOUT_SITE = (
+    "The model %s has no atlas of its site, so it checks scans by their organs alone, and cuts open ends by their "
+    "length. Run its `train` command again to add one: nothing is trained."
+)
 
 
 @dataclass(frozen=True)
@@ -42,8 +57,8 @@ class Options(Settings):
     """Attributes:
     folds: The folds of a model folder to use; by default, all that are finished.
     series: Of a patient's several CTs, the one with this description, number or UID.
-    structure_set: Of several structure sets, the one for `cut_above` and `add`.
-    cut_above: An ROI of the patient's; structures whose top is an open end are cut 2 cm above it.
+    structure_set: Of several structure sets, the one with the target, and for `add`.
+    cut_above: An ROI of the patient's; structures whose top is an open end are cut 2 cm above it, not the PTVs.
     add: Whether to add the structures to a copy of the patient's structure set.
     keyholes: Whether to join holes to their outer contour instead of nesting them.
     verify: Whether to read each RTSTRUCT back through rt-utils.
@@ -70,9 +85,25 @@ def find_scans(source: Path | str, options: Options) -> list[CaseSource]:
     return scans
 
 
+def load_models(model: ModelLike | Sequence[ModelLike], options: Options) -> list[Model]:
+    """Open the models, and refuse what cannot be done with them."""
+    given = [model] if isinstance(model, Model | Path | str) else model
+    models = [load_model(each, folds=options.folds) for each in given]
+    if not models:
+        raise InputError("There is no model to contour with. Give one with -m.")
+    require_distinct_names(models)
+    open_ends = {end for loaded in models for spec in loaded.protocol.structures for end in spec.open_ends}
+    if options.cut_above and "superior" not in open_ends:
+        raise InputError("No structure of the model has an open end at its top to cut. Leave --cut-above out.")
+    for loaded in models:
+        if loaded.profile and loaded.profile.site is None:
+            log.warning(WITHOUT_SITE, loaded.identity.name)
+    return models
+
+
 def contour(
     source: Path | str,
-    model: Model | Path | str,
+    model: ModelLike | Sequence[ModelLike],
     output: Path | str,
     options: Options | None = None,
     *,
@@ -86,20 +117,25 @@ def contour(
 
     Args:
         source: A DICOM export, a zip, mask folders or CT images.
-        model: A model folder, a package, or what `load_model` gave.
+        model: A model folder, a package, or what `load_model` gave; or several, which fill one structure set.
         only: The names of the cases to contour, if not all.
     """
     options, output = options or Options(), Path(output)
+    require_writable(output)
     scans = [scan for scan in find_scans(source, options) if only is None or scan.name in only]
-    segmenter = Segmenter(load_model(model, folds=options.folds), options)
+    segmenters = [Segmenter(loaded, options) for loaded in load_models(model, options)]
+    needs_target = any(spec.open_ends for each in segmenters for spec in each.model.protocol.structures)
 
-    def read(scan: CaseSource) -> tuple[Volume, Mask | None, float]:
+    def read(scan: CaseSource) -> tuple[Volume, Target | None, float]:
         began, folder = time.perf_counter(), output / scan.name
         if scan.path.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{folder} is the patient's own folder. Choose another output.")
-        require_free(folder, overwrite=overwrite)
+        check_folder(folder, CONTENTS, inputs=scan.files(), overwrite=overwrite)
+        if options.add and scan.structure_set_file() is None:
+            raise InputError(f"{scan.path} has no RTSTRUCT to add to. Export it with the CT, or leave --add out.")
         ct = scan.ct()
-        return ct, _target(scan, ct, options.cut_above) if options.cut_above else None, time.perf_counter() - began
+        target = find_target(scan, ct.grid, options.cut_above) if needs_target else None
+        return ct, target, time.perf_counter() - began
 
     def write(scan: CaseSource, ct: Volume, delineation: Delineation, seconds: float) -> Result:
         try:
@@ -116,10 +152,16 @@ def contour(
             try:
                 if isinstance(loaded, InputError):
                     raise loaded
-                (ct, target, reading), began = loaded, time.perf_counter()
-                smooth = scan.series is not None
+                ct, target, reading = loaded
+                began = time.perf_counter()
                 done = delineate(
-                    ct, segmenter, smooth=smooth, position=scan.position, target=target, force=options.force
+                    ct,
+                    segmenters,
+                    smooth=scan.series is not None,
+                    position=scan.position,
+                    sex=scan.sex,
+                    target=target,
+                    force=options.force,
                 )
             except InputError as error:
                 results.append(_failure(scan, error))
@@ -144,15 +186,6 @@ def _failure(scan: CaseSource, error: InputError) -> Result:
     return Result(scan.name, error=str(error) if scan.name in str(error) else f"{scan.name}: {error}")
 
 
-def _target(scan: CaseSource, ct: Volume, name: str) -> Mask:
-    drawn = [structure for structure in scan.structures() if not structure.shape.empty]
-    matches = [s for s in drawn if s.name == name] or [s for s in drawn if plain(s.name) == plain(name)]
-    if len(matches) != 1 or (mask := matches[0].shape.on(ct.grid)).empty:
-        names = ", ".join(structure.name for structure in drawn) or "none"
-        raise InputError(f"{scan.path} has no single ROI {name!r} to cut above. Name one of its ROIs: {names}.")
-    return mask
-
-
 def _write(
     scan: CaseSource,
     ct: Volume,
@@ -165,22 +198,19 @@ def _write(
     from nnunet_pelvic.inference.quality_page import draw_quality_page
 
     began, structures = time.perf_counter(), delineation.structures
-    with new_folder(folder, overwrite=overwrite) as partial:
-        existing = scan.structure_set_file() if options.add else None
-        if options.add and existing is None:
-            raise InputError(f"{scan.path} has no RTSTRUCT to add to. Export it with the CT, or leave --add out.")
+    with output_folder(folder, CONTENTS, inputs=scan.files(), overwrite=overwrite) as partial:
         if scan.series is None:
-            write_mask_folder(Case(scan.name, ct, structures), partial)
+            fill_mask_folder(Case(scan.name, ct, structures, sex=scan.sex, position=scan.position), partial)
         else:
             write_structure_set(
                 partial / RTSTRUCT_FILE,
                 scan.series,
                 structures,
                 keyholes=options.keyholes,
-                add_to=existing,
+                add_to=scan.structure_set_file() if options.add else None,
                 verify=options.verify,
             )
-        draw_quality_page(ct, delineation, partial / "quality.png")
+        draw_quality_page(ct, delineation, partial / PAGE_FILE)
         quality = delineation.quality.model_copy(update={"seconds": round(seconds + time.perf_counter() - began, 2)})
-        write_json(partial / "quality.json", quality.model_dump(mode="json"))
+        write_json(partial / QUALITY_FILE, quality.model_dump(mode="json"))
     return quality

@@ -1,32 +1,31 @@
 """From a CT to structures on its own slices, and how far to trust them."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnunet_pelvic.case import Structure
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.body import body_mask
-from nnunet_pelvic.geometry.contours import Contours
-from nnunet_pelvic.geometry.grid import box_between
+from nnunet_pelvic.case import Sex, Structure
+from nnunet_pelvic.errors import InputError, name_some
+from nnunet_pelvic.geometry.digest import scan_digest
+from nnunet_pelvic.geometry.hounsfield import require_hounsfield
 from nnunet_pelvic.geometry.trace import trace
 from nnunet_pelvic.geometry.volume import Mask, Volume
-from nnunet_pelvic.inference.quality import (
-    Quality,
-    assess_scan,
-    assess_structure,
-    other_site_by_organs,
-    other_site_by_shape,
-)
-from nnunet_pelvic.inference.segment import Segmenter
-from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Placed
+from nnunet_pelvic.inference.doubt import Doubt
+from nnunet_pelvic.inference.flags import scan_flags, structure_flags
+from nnunet_pelvic.inference.open_ends import Target
+from nnunet_pelvic.inference.patient import Patient
+from nnunet_pelvic.inference.quality import Flag, Quality, StructureQuality
+from nnunet_pelvic.inference.segment import Finding, Segmenter
+from nnunet_pelvic.inference.site_check import Located, locate, other_site, other_site_by_anatomy, other_site_by_organs
+from nnunet_pelvic.inference.trimming import Trimmer, is_its_parts
+from nnunet_pelvic.model.levels import slice_heights
+from nnunet_pelvic.model.trained import Model
+from nnunet_pelvic.structures.names import plain
 
-CUT_MARGIN_MM = 20.0
-CT_AIR_HU = -300  # every CT has voxels below it; MR and PET have none
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Delineation:
     """`structures` are in the protocol's order; one that was not found is there, and empty."""
 
@@ -34,83 +33,155 @@ class Delineation:
     masks: dict[str, Mask]
     quality: Quality
 
+    def __repr__(self) -> str:
+        return f"Delineation({name_some(self.masks)}; {len(self.quality.messages)} flags)"
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    structure: Structure
+    mask: Mask
+    quality: StructureQuality
+
 
 def delineate(
     ct: Volume,
-    segmenter: Segmenter,
+    segmenter: Segmenter | Sequence[Segmenter],
     *,
     smooth: bool = True,
     position: str | None = None,
-    target: Mask | None = None,
+    sex: Sex | None = None,
+    target: Target | None = None,
     force: bool = False,
 ) -> Delineation:
     """Args:
     ct: In HU, in the canonical orientation.
+    segmenter: One model, or several whose structures have different names.
     smooth: Whether structures get sub-voxel contours, traced from the logits, in place of masks.
     position: DICOM's Patient Position, if known.
-    target: Structures whose top is an open end are cut 2 cm above it.
+    target: Open ends are cut 2 cm past it; without one, where the training contours ended.
     force: Whether to contour a scan that seems to be of another body site.
     """
-    model, body = segmenter.model, _body(ct)
-    protocol, flags = model.protocol, assess_scan(ct, body, position, segmenter)
+    segmenters = [segmenter] if isinstance(segmenter, Segmenter) else list(segmenter)
+    models = [each.model for each in segmenters]
+    require_distinct_names(models)
+    require_hounsfield(ct)
+    patient = Patient(ct, position, sex, target)
+    drawn: dict[str, _Drawn] = {}
+    flags: list[Flag] = []
+    for each in segmenters:
+        own, doubts = _with_one_model(patient, each, smooth=smooth, force=force)
+        drawn |= own
+        flags += doubts
+    specs = [spec for model in models for spec in model.protocol.structures]
+    outlines = [spec for spec in specs if spec.outline][:1]
+    structures = [
+        spec.with_shape(patient.body) if spec.outline else drawn[spec.name].structure
+        for spec in specs
+        if not spec.outline or spec is outlines[0]
+    ]
+    assessed = {spec.name: drawn[spec.name].quality for spec in specs if not spec.outline}
+    return Delineation(
+        structures=tuple(replace(structure, ours=True) for structure in structures),
+        masks={name: drawn[name].mask for name in assessed},
+        quality=_quality(patient, segmenters, flags, assessed),
+    )
 
-    def refuse(reason: str | None) -> None:
-        if reason and not force:
-            raise InputError(
-                f"The scan does not seem to show the body site of the model {protocol.name}: {reason}. "
-                "Use the model for its site, or pass --force."
-            )
-        flags.extend([("other_site", f"The scan may show another body site: {reason}.")] if reason else [])
 
-    refuse(other_site_by_shape(body, model))
-    parts = {part for spec in protocol.structures for part in spec.union_of}
-    kept: dict[str, Placed | None] = {}
-    shapes: dict[str, Contours | Mask] = {}
-    masks, assessed = {}, {}
-    for finding in segmenter(ct, body):
-        spec = protocol[finding.name]
-        placed = _maximum(
-            [finding.field.on(ct.grid) if finding.field else None, *(kept[part] for part in spec.union_of)], ct
+def require_distinct_names(models: Sequence[Model]) -> None:
+    names = [name for model in models for name in model.protocol.names]
+    uses = Counter(key for model in models for key in set(map(plain, model.protocol.names)))
+    twice = sorted({name for name in names if uses[plain(name)] > 1})
+    if twice:
+        raise InputError(f"More than one model draws {name_some(twice)}. Run these models into separate outputs.")
+
+
+def _with_one_model(
+    patient: Patient, segmenter: Segmenter, *, smooth: bool, force: bool
+) -> tuple[dict[str, _Drawn], list[Flag]]:
+    model = segmenter.model
+    located = locate(model.profile, patient)
+    reason = other_site_by_anatomy(located)
+    if reason and not force:
+        raise other_site(model.protocol, reason)
+    drawn = _deliver(_segment(patient, segmenter, located), patient, segmenter, located, smooth)
+    masks = {name: drawn[name].mask for name in drawn}
+    reason = reason or other_site_by_organs(masks, model.protocol, model.profile, model.coarse.info.skill, located)
+    if reason and not force:
+        raise other_site(model.protocol, reason)
+    flags = scan_flags(patient, segmenter)
+    if reason:
+        flags.append(Flag(code="other_site", message=f"The scan may show another body site: {reason}."))
+    return drawn, flags
+
+
+def _segment(patient: Patient, segmenter: Segmenter, located: Located | None) -> list[Finding]:
+    """Only the slices of the site are read, and no fewer than fill a tile, so that it sees what it saw in training."""
+    ct = patient.ct
+    if located is None or not located.is_sure or segmenter.settings.exact:
+        return list(segmenter(ct, patient.body))
+    covered = np.flatnonzero(located.covers(slice_heights(ct.grid), segmenter.tile_length_mm))
+    part = ct.crop((slice(covered[0], covered[-1] + 1), slice(None), slice(None)))
+    body = patient.body.between(covered[0], covered[-1])
+    start = np.subtract(body.start, (covered[0], 0, 0))
+    return list(segmenter(part, Mask.from_array(body.voxels, part.grid, start)))
+
+
+def _deliver(
+    findings: list[Finding], patient: Patient, segmenter: Segmenter, located: Located | None, smooth: bool
+) -> dict[str, _Drawn]:
+    model, grid = segmenter.model, patient.ct.grid
+    protocol = model.protocol
+    has_open_ends = any(spec.open_ends for spec in protocol.structures)
+    uncut = {f.name: f.field.mask() for f in findings if f.field and has_open_ends}
+    trim = Trimmer.for_patient(patient, protocol, model.profile, uncut, located)
+    if model.profile is None and segmenter.settings.exact:
+        trim = replace(trim, keep_in_body=False)
+    drawn = {}
+    doubts: dict[str, Doubt] = {}
+    for finding in findings:
+        spec, field = protocol[finding.name], finding.field
+        if is_its_parts(spec.name, model.profile):
+            trimmed = trim(spec.name, None)
+            doubt = Doubt.total([doubts[part] for part in spec.union_of])
+        else:
+            trimmed = trim(spec.name, field.on(grid) if field else None)
+            doubt = Doubt.of(field, trimmed, patient.body)
+        doubts[spec.name] = doubt
+        shape = trace(trimmed.logits[0]) if smooth and trimmed.logits else trimmed.mask
+        quality = StructureQuality(
+            confidence=round(doubt.soft_dsc, 4),
+            volume_cc=round(trimmed.mask.volume_cc, 2),
+            check_first=doubt.check_first(trimmed.mask),
+            flags=tuple(structure_flags(finding, trimmed, patient, model)),
+            cuts=trimmed.cuts,
+            model=model.identity.digest,
         )
-        if spec.name in parts:
-            kept[spec.name] = placed
-        cut = target is not None and "superior" in spec.open_ends
-        shapes[spec.name] = mask = Mask.from_array(np.zeros((0, 0, 0)), ct.grid)
-        if placed:
-            logits, start = placed
-            if target is not None and cut:
-                above = ct.grid.planes > ct.grid.planes[target.box[0].stop - 1] + CUT_MARGIN_MM + 1e-3
-                above = above[start[0] : start[0] + len(logits.array), None, None]
-                logits = Volume(np.where(above, np.float32(FLOOR_LOGIT), logits.array), logits.grid)
-            mask = Mask.from_array(logits.array > 0, ct.grid, start)
-            shapes[spec.name] = trace(logits) if smooth else mask
-        masks[spec.name] = mask
-        assessed[spec.name] = assess_structure(finding, mask, body, model, cut=cut)
-    refuse(other_site_by_organs(masks, model))
-    structures = tuple(spec.with_shape(body if spec.outline else shapes[spec.name]) for spec in protocol.structures)
-    quality = Quality.of(model, flags, {name: assessed[name] for name in protocol.names})
-    return Delineation(structures, {name: masks[name] for name in protocol.names}, quality)
+        drawn[spec.name] = _Drawn(replace(spec.with_shape(shape), note=trimmed.note), trimmed.mask, quality)
+    return drawn
 
 
-def _body(ct: Volume) -> Mask:
-    lowest = ct.array.min()
-    if not np.isfinite(lowest) or lowest > CT_AIR_HU:
-        raise InputError(f"The image is not a CT in Hounsfield units: its lowest value is {lowest:g}. Give the CT.")
-    body = body_mask(ct)
-    if body.empty:
-        raise InputError("The image shows no patient: it is all air. Give the planning CT.")
-    return body
-
-
-def _maximum(fields: Sequence[Placed | None], ct: Volume) -> Placed | None:
-    """This is what makes a union contain its parts."""
-    present = [placed for placed in fields if placed]
-    if len(present) < 2:
-        return present[0] if present else None
-    low = np.min([start for _, start in present], axis=0)
-    high = np.max([np.add(start, logits.grid.shape) for logits, start in present], axis=0)
-    result = np.full(high - low, FLOOR_LOGIT, np.float32)
-    for logits, start in present:
-        view = result[box_between(start - low, start - low + logits.grid.shape)]
-        np.maximum(view, logits.array, out=view)
-    return Volume(result, ct.grid.crop(box_between(low, high))), low.tolist()
+def _quality(
+    patient: Patient, segmenters: Sequence[Segmenter], flags: Sequence[Flag], structures: dict[str, StructureQuality]
+) -> Quality:
+    models = [segmenter.model for segmenter in segmenters]
+    name = " + ".join(model.protocol.name for model in models)
+    definition = None
+    if all(model.profile for model in models):
+        definition = models[0].protocol.model_dump(mode="json", exclude_defaults=True)
+        definition["name"] = name[:64]
+        others = (spec for model in models[1:] for spec in model.protocol.learnt)
+        definition["structures"] += [spec.model_dump(mode="json", exclude_defaults=True) for spec in others]
+    folds = models[0].coarse.info.folds
+    return Quality(
+        protocol=name,
+        folds=folds,
+        confidence_from="fold disagreement" if len(folds) > 1 else "logits",
+        flags=tuple(dict.fromkeys(flags)),
+        structures=structures,
+        models=tuple(s.model.identity_on(s.settings.device, exact=s.settings.exact) for s in segmenters),
+        notes=tuple(note for model in models for note in model.notes),
+        scan=scan_digest(patient.ct),
+        protocol_definition=definition,
+        trained_on=tuple(sorted({scan for model in models for scan in model.trained_on})),
+    )

@@ -3,14 +3,15 @@
 import logging
 import math
 import shutil
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_slurm
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import require_free
-from nnunet_pelvic.inference.contour import Options, Result, contour, find_scans
-from nnunet_pelvic.inference.loading import load_model
+from nnunet_pelvic.files import check_folder
+from nnunet_pelvic.inference.contour import CONTENTS, Options, Result, contour, find_scans, load_models
 
 log = logging.getLogger(__name__)
 
@@ -18,22 +19,24 @@ CASES_A_JOB = 20
 
 
 def contour_on_slurm(
-    source: Path, model: Path, output: Path, options: Options, slurm: Slurm, *, overwrite: bool = False
+    source: Path, models: Sequence[Path], output: Path, options: Options, slurm: Slurm, *, overwrite: bool = False
 ) -> list[Result]:
     """As `contour`, in jobs of up to `CASES_A_JOB` cases. They ask for a GPU unless the options' device is "cpu"."""
-    source, model, output = source.absolute(), model.absolute(), output.absolute()
+    source, output = source.absolute(), output.absolute()
+    models = [model.absolute() for model in models]
+    options = replace(options, device=options.device or "cuda")  # so that no job falls back to a CPU unnoticed
     logs = output / ".slurm"
     require_slurm(logs)
-    load_model(model, folds=options.folds)  # so that a bad model fails here, and not in every job
+    load_models(models, options)  # so that a bad model fails here, and not in every job
     names, results = [], []
     for scan in find_scans(source, options):
         try:
-            require_free(output / scan.name, overwrite=overwrite)
+            check_folder(output / scan.name, CONTENTS, inputs=scan.files(), overwrite=overwrite)
             names.append(scan.name)
         except InputError as error:
             results.append(Result(scan.name, error=str(error)))
     if count := math.ceil(len(names) / CASES_A_JOB):
-        jobs = [partial(_share, source, model, output, options, names[index::count]) for index in range(count)]
+        jobs = [partial(_share, source, models, output, options, names[index::count]) for index in range(count)]
         shares = run_on_slurm(jobs, logs, slurm, gpu=options.device != "cpu")
         results += [result for share in shares for result in share]
         shutil.rmtree(logs, ignore_errors=True)
@@ -44,11 +47,11 @@ def contour_on_slurm(
     return results
 
 
-def _share(source: Path, model: Path, output: Path, options: Options, names: list[str]) -> list[Result]:
+def _share(source: Path, models: list[Path], output: Path, options: Options, names: list[str]) -> list[Result]:
     """The folders were free when the job was submitted, so a job that Slurm restarts may replace its own work."""
     logging.getLogger("nnunet_pelvic").setLevel(logging.ERROR)  # the submitter has shown these, and they name cases
     try:
-        done = {result.case: result for result in contour(source, model, output, options, only=names, overwrite=True)}
+        done = {result.case: result for result in contour(source, models, output, options, only=names, overwrite=True)}
     except InputError as error:
         return [Result(name, error=str(error) or f"{source} has changed. Run this again.") for name in names]
     return [done.get(name) or Result(name, error=f"{name} is no longer in {source}. Put it back.") for name in names]

@@ -1,57 +1,99 @@
-"""The quality flags as a one-page picture. It names no patient."""
+"""The quality flags as a one-page picture."""
 
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.delineate import Delineation
-from nnunet_pelvic.inference.quality import Slice
+from nnunet_pelvic.inference.quality import DoubtfulSlice, Quality, StructureQuality
 
 PANELS, ROWS, LINES = 6, 20, 16
+LINE_CHARACTERS, NAME_CHARACTERS = 115, 26
+COLUMNS = {"Structure": 0.06, "Confidence": 0.28, "Volume (cc)": 0.44, "Check slices at z (mm)": 0.58}
 WINDOW_HU = (-160, 240)
 CONTEXT_MM = 40.0
 INK, WARNING, OUTLINE = "#1f2937", "#b42318", "#ffd60a"
+FONT = "DejaVu Sans"
+
+
+class _Page:
+    """An A4 page that draws each character in an installed font that has it, and spells out those that none has."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.figure = Figure(figsize=(8.27, 11.69), dpi=100)
+        self.families = [FONT]
+        missing = {ord(character) for text in texts for character in text if not character.isascii()}
+        if missing:
+            missing -= font_manager.get_font(font_manager.findfont(FONT)).get_charmap().keys()
+        for font in font_manager.fontManager.ttflist if missing else ():
+            has = missing & font_manager.get_font(font.fname).get_charmap().keys()
+            if has and not font.name.startswith("Last Resort"):  # which has a box for everything
+                self.families.append(font.name)
+                missing -= has
+        self.spelt = {code: f"<{code:04X}>" for code in missing}
+
+    def write(self, x: float, y: float, text: str, color: str = INK, size: float = 9, bold: bool = False) -> None:
+        style = {"color": color, "size": size, "weight": "bold" if bold else "normal", "family": self.families}
+        self.figure.text(x, y, text.translate(self.spelt), style, va="top", parse_math=False)
 
 
 def draw_quality_page(ct: Volume, delineation: Delineation, path: Path) -> None:
     quality = delineation.quality
     ranked = sorted(quality.structures.items(), key=lambda item: item[1].confidence)
-    figure = Figure(figsize=(8.27, 11.69), dpi=100)
-
-    def write(x: float, y: float, text: str, color: str = INK, size: float = 9, weight: str = "normal") -> None:
-        figure.text(x, y, text, color=color, size=size, weight=weight, va="top", parse_math=False)
-
-    write(0.06, 0.97, f"What to check first: {quality.protocol}", size=15, weight="bold")
-    write(0.06, 0.945, f"A clinician must review every contour. Confidence comes from {quality.confidence_from}.")
-    shown, step = ranked[:ROWS], min(0.022, 0.23 / len(ranked[:ROWS]))
-    columns = (0.06, 0.3, 0.44, 0.58)
-    for x, heading in zip(columns, ("Structure", "Confidence", "Volume (cc)", "Slices at z (mm)"), strict=True):
-        write(x, 0.915, heading, weight="bold")
-    for row, (name, structure) in enumerate(shown):
-        slices = ", ".join(f"{part.z_mm:g}" for part in structure.check_first)
-        for x, cell in zip(
-            columns, (name[:26], f"{structure.confidence:.2f}", f"{structure.volume_cc:.1f}", slices), strict=True
-        ):
-            write(x, 0.895 - row * step, cell, WARNING if structure.flags else INK, size=min(9, step * 680))
-
-    lines = [line for text in quality.messages for line in textwrap.wrap(text, 115, subsequent_indent="    ")]
-    if len(lines) > LINES or len(ranked) > ROWS:
-        lines = [*lines[: LINES - 1], "quality.json has the rest."]
-    top = 0.88 - len(shown) * step
-    write(0.06, top, "Warnings" if lines else "No warnings", weight="bold")
-    write(0.06, top - 0.018, "\n".join(lines), WARNING, size=8)
-
+    models = "; ".join(map(str, quality.models))
+    page = _Page([quality.protocol, models, *quality.structures, *quality.notes])
+    page.write(0.06, 0.975, f"What to check first: {quality.protocol}", size=15, bold=True)
+    page.write(0.06, 0.952, "A clinician must review every contour.")
+    page.write(0.06, 0.937, textwrap.shorten(f"Drawn by {models}", 150), size=7)
+    bottom = _draw_table(page, ranked[:ROWS])
+    _draw_messages(page, quality, bottom - 0.015, is_whole=len(ranked) <= ROWS)
     doubts = [(rank, name, part) for name, structure in ranked for rank, part in enumerate(structure.check_first)]
     for panel, (_, name, part) in enumerate(sorted(doubts, key=lambda doubt: doubt[0])[:PANELS]):
-        axes = figure.add_axes((0.06 + panel % 3 * 0.3, 0.235 - panel // 3 * 0.215, 0.28, 0.19))
-        _draw_slice(axes, ct, delineation.masks[name], name, part)
-    figure.savefig(path, pil_kwargs={"compress_level": 1})
+        left, low = 0.06 + panel % 3 * 0.3, 0.235 - panel // 3 * 0.215
+        _draw_slice(page.figure.add_axes((left, low, 0.28, 0.19)), ct, delineation.masks[name], part)
+        page.write(left, low + 0.204, f"{name[:NAME_CHARACTERS]}, z = {part.z_mm:g} mm")
+    page.figure.savefig(path, pil_kwargs={"compress_level": 1})
 
 
-def _draw_slice(axes: Axes, ct: Volume, mask: Mask, name: str, part: Slice) -> None:
+def _draw_table(page: _Page, rows: list[tuple[str, StructureQuality]]) -> float:
+    """Returns where the table ends."""
+    step = min(0.022, 0.23 / len(rows))
+    for heading, x in COLUMNS.items():
+        page.write(x, 0.915, heading, bold=True)
+    for row, (name, structure) in enumerate(rows):
+        slices = ", ".join(f"{part.z_mm:g}" for part in structure.check_first)
+        cells = name[:NAME_CHARACTERS], f"{structure.confidence:.2f}", f"{structure.volume_cc:.1f}", slices
+        for x, cell in zip(COLUMNS.values(), cells, strict=True):
+            page.write(x, 0.895 - row * step, cell, WARNING if structure.flags else INK, size=min(9, step * 680))
+    return 0.895 - len(rows) * step
+
+
+def _draw_messages(page: _Page, quality: Quality, top: float, *, is_whole: bool) -> None:
+    cut_alike: dict[str, list[str]] = {}
+    for name, structure in quality.structures.items():
+        for cut in structure.cuts:
+            cut_alike.setdefault(str(cut), []).append(name)
+    notes = _wrapped([*(f"{', '.join(names)}: {cut}" for cut, names in cut_alike.items()), *quality.notes])
+    warnings = _wrapped(quality.messages)
+    room = max(LINES - len(notes), LINES // 2)
+    if len(warnings) > room or len(notes) > LINES - len(warnings) or not is_whole:
+        warnings = [*warnings[: room - 1], "quality.json has the rest."]
+    page.write(0.06, top, "Warnings" if quality.messages else "No warnings", bold=True)
+    lines = [(line, WARNING) for line in warnings] + [(line, INK) for line in notes]
+    for row, (line, color) in enumerate(lines[:LINES]):
+        page.write(0.06, top - 0.018 - row * 0.0115, line, color, size=8)
+
+
+def _wrapped(texts: Iterable[str]) -> list[str]:
+    return [line for text in texts for line in textwrap.wrap(text, LINE_CHARACTERS, subsequent_indent="    ")]
+
+
+def _draw_slice(axes: Axes, ct: Volume, mask: Mask, part: DoubtfulSlice) -> None:
     _, rows, columns = mask.padded_box(CONTEXT_MM)
     _, dy, dx = ct.grid.spacing
     low, high = WINDOW_HU
@@ -59,5 +101,5 @@ def _draw_slice(axes: Axes, ct: Volume, mask: Mask, name: str, part: Slice) -> N
     inside = mask.within((slice(part.number - 1, part.number), rows, columns))[0]
     if inside.any() and min(inside.shape) > 1:
         axes.contour(inside, [0.5], colors=OUTLINE, linewidths=1)
-    axes.set_title(f"{name[:26]}, z = {part.z_mm:g} mm", size=9, color=INK, pad=3, parse_math=False)
+    axes.set_anchor("NW")
     axes.set_axis_off()

@@ -7,14 +7,13 @@ import numpy as np
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Box, Grid, box_between
-from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
+from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference import stock
 from nnunet_pelvic.model.islands import stray_voxels, wrong_columns
+from nnunet_pelvic.model.levels import LANDMARK_SHARE
 from nnunet_pelvic.model.tiling import Field, Prediction, Tiler
 from nnunet_pelvic.model.trained import Model, Stage
 from nnunet_pelvic.preprocessing import BODY_MARGIN_MM, REFINE_MARGIN_MM, preprocess
-
-LANDMARK_SHARE = 0.5  # of its least volume in training; less than that is no guide
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,16 @@ class Segmenter:
     model: Model
     settings: Settings = field(default_factory=Settings)
 
+    @property
+    def tile_length_mm(self) -> float:
+        """How much of the patient's length the first stage sees at once."""
+        info = self.model.coarse.info
+        lengths = np.multiply(info.configuration.patch_size, info.configuration.spacing)
+        return float(lengths[info.plans.transpose_backward[0]])
+
     def __call__(self, ct: Volume, body: Mask) -> Iterator[Finding]:
-        """Findings, unions after their parts, made one at a time so that memory holds only one."""
-        ct, protocol = ct.on(ct.grid.even(), outside=AIR_HU), self.model.protocol
+        """Findings, unions after their parts."""
+        ct, protocol = ct.evened(), self.model.protocol
         coarse = self._predict(self.model.coarse, ct, body, body.on(ct.grid).padded_box(BODY_MARGIN_MM))
         if outputs := self.model.softmax_outputs:
             fields = map(coarse.field, range(len(set(outputs)) + 1))
@@ -75,23 +81,24 @@ class Segmenter:
                 yield self._finding(name, coarse, body)
             elif fine is None:
                 yield Finding(name, None, problem="was not contoured, because none of its landmarks was found")
-            elif _runs_out(finding := self._finding(name, fine, body), fine.grid, ct.grid):
-                yield replace(finding, problem="reaches the edge of the refined region, so it may be cut off")
             else:
+                finding = self._finding(name, fine, body)
+                if _runs_out(finding, fine.grid, ct.grid):
+                    finding = replace(finding, problem="reaches the edge of the refined region, so it may be cut off")
                 yield finding
 
     def prepare(self, stage: Stage, ct: Volume, box: Box) -> Volume:
         """What the stage's networks are given. nnU-Net's own preprocessor takes the whole CT in place of `box`."""
-        plans, configuration = stage.info.plans, stage.info.configuration
-        if configuration["preprocessor_name"] != "PelvicPreprocessor":
+        configuration = stage.info.configuration
+        if configuration.preprocessor_name != "PelvicPreprocessor":
             return stock.preprocess(stage.info, self.model.dataset_json, ct, self.settings.orientation)
-        return preprocess(ct, box, configuration, plans["foreground_intensity_properties_per_channel"]["0"])
+        return preprocess(ct, box, configuration, stage.info.plans.intensities)
 
     def _predict(self, stage: Stage, ct: Volume, body: Mask, box: Box, *, exact: bool = False) -> Prediction:
         image, ensemble = self.prepare(stage, ct, box), stage.ensemble(self.settings.device, exact=self.settings.exact)
         # The short cuts are made for our trainers' networks, so other projects' get all of nnU-Net's tiles.
         everything = self.settings.exact or not stage.info.is_ours
-        activation = stock.contenders if self.model.softmax_outputs else np.asarray
+        activation = stock.contenders if self.model.softmax_outputs else None
         tiler = Tiler(image, ensemble, None if everything else body.on(image.grid), activation)
         prediction = tiler.exact() if everything or exact else tiler.fast()
         prediction.nearest_axis = stock.nearest_axis(stage.info, ct.grid)

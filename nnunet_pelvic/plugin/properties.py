@@ -1,4 +1,4 @@
-"""The grid and the body outline, carried through any preprocessor in nnU-Net's case properties."""
+"""What training needs to know of the original CT, carried through any preprocessor in nnU-Net's case properties."""
 
 import math
 import zlib
@@ -8,15 +8,36 @@ from typing import Any
 
 import numpy as np
 
+from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.grid import Grid, box_between
-from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.geometry.metal import largest_metal
+from nnunet_pelvic.geometry.tissues import Tissues, tissues
+from nnunet_pelvic.geometry.volume import Mask, Volume
+
+METAL_CC = 0.5  # in one piece; less is not recorded
 
 
-def describe_image(body: Mask) -> dict[str, Any]:
-    """The properties of the CT that this body outline belongs to, as plain values."""
+def describe_image(ct: Volume) -> dict[str, Any]:
+    """The CT's grid, body outline, metal and coarse tissues, as plain values."""
+    body = body_mask(ct)
     bits = zlib.compress(np.packbits(body.voxels).tobytes(), 1)
     outline = {"start": body.start, "shape": body.voxels.shape, "bits": bits}
-    return {"spacing": list(body.grid.spacing), "grid": asdict(body.grid), "body": outline}
+    cells = tissues(ct, body)
+    values = np.array([cells.pattern.array, cells.inside.array], np.float16)
+    metal = largest_metal(ct, METAL_CC, body)
+    return {
+        "spacing": list(ct.grid.spacing),
+        "grid": asdict(ct.grid),
+        "body": outline,
+        "tissues": {"grid": asdict(cells.pattern.grid), "values": values.tobytes()},
+        "metal_cc": metal.volume_cc if metal else 0.0,
+    }
+
+
+def tissues_of(properties: Mapping[str, Any]) -> Tissues:
+    grid = Grid(**properties["tissues"]["grid"])
+    pattern, inside = np.frombuffer(properties["tissues"]["values"], np.float16).reshape(2, *grid.shape)
+    return Tissues(Volume(pattern.astype(np.float32), grid), Volume(inside.astype(np.float32), grid))
 
 
 def body_of(properties: Mapping[str, Any]) -> Mask:

@@ -10,7 +10,6 @@ from nnunetv2.imageio.base_reader_writer import BaseReaderWriter
 from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.image_files import IMAGE_SUFFIXES, read_as_stored, write_volume
 from nnunet_pelvic.geometry.volume import Volume
@@ -27,7 +26,7 @@ class PelvicIO(BaseReaderWriter):
             raise InputError(f"{image_fnames[0]} has {len(image_fnames)} channels. Give one CT a case.")
         stored = read_as_stored(Path(image_fnames[0]))
         ct = stored.reoriented()
-        properties = describe_image(body_mask(ct)) | {"stored_grid": asdict(stored.grid)}
+        properties = describe_image(ct) | {"stored_grid": asdict(stored.grid)}
         return ct.array[None].astype(np.float32), properties
 
     def read_seg(self, seg_fname: str) -> tuple[NDArray[np.int16], dict[str, Any]]:

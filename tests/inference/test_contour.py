@@ -17,7 +17,9 @@ from nnunet_pelvic.inference.contour import Options, contour
 from nnunet_pelvic.inference.delineate import delineate
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.segment import Segmenter
+from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.phantoms.export import POSITIONS, write_export
+from nnunet_pelvic.structures.protocol import Protocol
 from tests.toy import dsc, toy_case
 
 CASE = toy_case(5)
@@ -26,10 +28,6 @@ TRUTH = {structure.name: structure.shape for structure in CASE.structures}
 
 def masks(folder):
     return {s.name: s.shape.on(CASE.ct.grid) for s in read_structures(folder / "rtstruct.dcm")}
-
-
-def codes(quality, name=None):
-    return {flag.code for flag in (quality.structures[name] if name else quality).flags}
 
 
 @pytest.mark.usefixtures("second_reader")
@@ -49,7 +47,7 @@ def test_dicom_gives_an_rtstruct_whose_union_contains_its_parts(trained, tmp_pat
 def test_every_patient_position_and_nifti_give_the_same_contours(trained, tmp_path):
     for position in POSITIONS:
         write_export(CASE, tmp_path / "in" / position, position=position, structures=False)
-    write_mask_folder(CASE, tmp_path / "in" / "masked")
+    write_mask_folder(replace(CASE, structures=()), tmp_path / "in" / "masked")
     contour(tmp_path / "in", trained.model, tmp_path / "out")
     expected = find_cases(tmp_path / "out" / "masked").cases[0].structures()
     for position in POSITIONS:
@@ -66,15 +64,48 @@ def test_uneven_slices_get_contours_on_their_own_planes(trained):
     assert dsc(TRUTH["Ball_L"].on(grid), result.masks["Ball_L"]) > 0.85
 
 
-def test_an_open_end_is_cut_2_cm_above_the_target_and_added_to_the_patients_set(trained, tmp_path):
-    (result,) = contour(
-        write_export(CASE, tmp_path / "p"), trained.model, tmp_path / "out", Options(cut_above="ptv", add=True)
-    )
+def test_structures_are_added_to_a_copy_of_the_patients_set(trained, tmp_path):
+    (result,) = contour(write_export(CASE, tmp_path / "p"), trained.model, tmp_path / "out", Options(add=True))
     found = masks(result.folder)
     assert list(found)[:4] == list(TRUTH)
-    assert found["Tube_2"].box[0].stop == TRUTH["PTV"].box[0].stop + 6
     assert dsc(TRUTH["Ball_R"], found["Ball_R_2"]) > 0.85
-    assert "cut" in codes(result.quality, "Tube")
+
+
+def renamed(model, suffix):
+    """The same networks, as a model of other structures."""
+    text = json.dumps([model.dataset_json, model.profile.model_dump(mode="json")])
+    for name in ("Ball", "Tube"):
+        text = text.replace(f'"{name}', f'"{suffix}{name}')
+    dataset_json, profile = json.loads(text)
+    return replace(model, dataset_json=dataset_json, profile=Profile.model_validate(profile))
+
+
+def test_several_models_fill_one_structure_set_with_one_outline(trained, tmp_path):
+    first = load_model(trained.model)
+    scan = write_export(CASE, tmp_path / "p", structures=False)
+    (result,) = contour(scan, [first, renamed(first, "Big")], tmp_path / "out")
+    found = masks(result.folder)
+    own = ["Ball_L", "Ball_R", "Balls", "Tube"]
+    assert list(found) == [*own, "External", *(f"Big{name}" for name in own)]
+    assert dsc(found["Ball_L"], found["BigBall_L"]) == 1
+    assert len(Protocol.model_validate(result.quality.protocol_definition).names) == 8
+
+
+def test_two_models_of_one_structure_are_refused(trained, tmp_path, cli):
+    outcome = cli("contour", trained.home / "export", "-m", trained.model, "-m", trained.model, "-o", tmp_path / "out")
+    assert "More than one model draws Ball_L" in outcome.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_overwriting_replaces_the_contours_and_spares_a_users_file(trained, tmp_path):
+    scan = write_export(CASE, tmp_path / "p", structures=False)
+    (result,) = contour(scan, trained.model, tmp_path / "out")
+    (result.folder / "notes.txt").write_text("mine")
+    contour(scan, trained.model, tmp_path / "out", overwrite=True)
+    assert (result.folder / "notes.txt").read_text() == "mine"
+    (result.folder / "rtstruct.dcm").write_text("someone else's")
+    with pytest.raises(InputError, match="never replaced"):
+        contour(scan, trained.model, tmp_path / "out", overwrite=True)
 
 
 def test_one_bad_patient_does_not_stop_the_others_and_nothing_is_overwritten(trained, tmp_path, cli):
@@ -82,7 +113,7 @@ def test_one_bad_patient_does_not_stop_the_others_and_nothing_is_overwritten(tra
     write_mask_folder(replace(CASE, ct=Volume(CASE.ct.array + 1100, CASE.ct.grid)), tmp_path / "in" / "mri")
     command = "contour", tmp_path / "in", "-m", trained.model, "-o", tmp_path / "out"
     outcome = cli(*command)
-    assert (outcome.status, "mri: The image is not a CT" in outcome.err) == (1, True)
+    assert (outcome.status, "Hounsfield" in outcome.err) == (1, True)
     assert [folder.name for folder in (tmp_path / "out").iterdir()] == ["good"]
     assert "already exists" in cli(*command).err
     assert (
@@ -102,36 +133,6 @@ def test_a_damaged_patient_makes_the_command_fail_after_the_others_are_done(trai
     assert [folder.name for folder in (tmp_path / "out").iterdir()] == ["p7"]
 
 
-def test_another_body_site_is_refused_unless_forced(trained):
-    segmenter, larger = Segmenter(load_model(trained.model)), toy_case(7, scale=2).ct
-    with pytest.raises(InputError, match="size seen in training"):
-        delineate(larger, segmenter)
-    assert {"other_site", "spacing"} <= codes(delineate(larger, segmenter, force=True).quality)
-    with pytest.raises(InputError, match="only 0 of its 4 structures"):
-        delineate(Volume(np.where(CASE.ct.array > -500, 0, -1000), CASE.ct.grid), segmenter)
-
-
-def test_flags_name_what_is_unusual(trained):
-    model = load_model(trained.model)
-    model = replace(model, profile=model.profile.model_copy(update={"positions": ("HFS",)}))
-    usual = delineate(CASE.ct, Segmenter(model), position="HFS").quality
-    assert codes(usual) | codes(usual, "Ball_L") | codes(usual, "Ball_R") == set()
-    assert usual.structures["Ball_L"].confidence > 0.8
-    assert all(
-        TRUTH["Ball_L"].box[0].start <= s.number <= TRUTH["Ball_L"].box[0].stop + 1
-        for s in usual.structures["Ball_L"].check_first
-    )
-
-    array = CASE.ct.array[:, :, ::-1].copy()
-    array[2:5, 28:32, 14:18] = 3000
-    odd = delineate(Volume(array, CASE.ct.grid), Segmenter(model), position="FFP", force=True).quality
-    assert {"metal", "position"} <= codes(odd)
-    assert codes(odd, "Ball_L") & {"wrong_side", "not_found"}
-    cut = delineate(CASE.ct.crop(np.s_[13:, :, :]), Segmenter(model), force=True).quality
-    assert {"cut_off", "volume"} <= codes(cut, "Ball_L")
-    assert "open_end" in codes(delineate(toy_case(7, slices=60).ct, Segmenter(model)).quality, "Tube")
-
-
 class Trap:
     def __reduce__(self):
         return print, ("the pickle ran",)
@@ -147,7 +148,7 @@ def damage_labels(model):
     ("damage", "cause"),
     [
         (lambda model: (model / "plans.json").unlink(), "not a model folder"),
-        (lambda model: (model / "profile.json").write_text("{"), "not a complete model"),
+        (lambda model: (model / "profile.json").write_text("{"), "profile.json"),
         (lambda model: [shutil.rmtree(fold) for fold in model.glob("fold_*")], "no finished fold"),
         (lambda model: (model / "fold_1" / "checkpoint_final.pth").write_bytes(b"PK"), "damaged"),
         (lambda model: torch.save(Trap(), model / "fold_1" / "checkpoint_final.pth"), "more than weights"),

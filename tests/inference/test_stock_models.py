@@ -16,7 +16,7 @@ from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.image_files import read_volume, write_volume
 from nnunet_pelvic.inference.delineate import delineate
 from nnunet_pelvic.inference.loading import load_model
-from nnunet_pelvic.inference.segment import Segmenter
+from nnunet_pelvic.inference.segment import Segmenter, Settings
 from tests.toy import toy_case
 
 LABELS = {"background": 0, "a_rather_long_structure_name": 1, "kidney_left": 2}
@@ -76,7 +76,7 @@ def test_contour_gives_nnunets_masks(tmp_path, configuration, reader, spacing):
     io.write_seg(predictor.predict_single_npy_array(image, properties), str(tmp_path / "labels.nii.gz"), properties)
     labels = read_volume(tmp_path / "labels.nii.gz").array
 
-    for name, mask in delineate(ct, Segmenter(load_model(folder)), smooth=False).masks.items():
+    for name, mask in delineate(ct, Segmenter(load_model(folder), Settings(exact=True)), smooth=False).masks.items():
         # nnU-Net blends in 16 bits, which leaves no digits in the outermost voxels of a tile.
         ours, theirs = (voxels[3:-3, 4:-4, 4:-4] for voxels in (mask.to_array(), labels == LABELS[name]))
         assert 2 * (ours & theirs).sum() / (ours.sum() + theirs.sum()) > 0.995

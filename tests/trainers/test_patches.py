@@ -9,7 +9,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.model.recipe import resolve
 from nnunet_pelvic.structures.annotation import annotated_ranges
 from nnunet_pelvic.structures.codes import code_table
-from nnunet_pelvic.structures.dataset_info import DatasetInfo
+from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.structures.recipe import Recipe
 from nnunet_pelvic.trainers.data.cases import TrainingCase
@@ -35,7 +35,7 @@ def stream(folder, *, top=6, unknown=(), recipe=None, patch=GRID.shape, forward=
     codes[2:6, 4:8, 12:16] = INFO.codes.index(("Ball_L", "Balls"))
     codes[3 : top + 1, 9:13, 6:12] = INFO.codes.index(("Tube",))
     case = TrainingCase.write(
-        folder / "case", Volume(codes + 1.0, GRID), codes, Mask.from_array(body, GRID), INFO, unknown
+        folder / "case", Volume(codes + 1.0, GRID), codes, Mask.from_array(body, GRID), INFO, CaseInfo(unknown=unknown)
     )
     return Patches(
         [case], INFO, recipe or only(), names=PROTOCOL.names, patch=np.take(patch, forward),
@@ -125,7 +125,9 @@ def sided_stream(folder, right_columns, tube_columns, protocol=PROTOCOL, sloping
         codes[3:9, 9:13, tube_columns] = info.codes.index(("Tube",))
         z, _, x = np.indices(GRID.shape)
         image = Volume(1.0 + x * (z < sloping), GRID)
-        cases.append(TrainingCase.write(folder / f"case{len(unknown)}", image, codes, body, info, unknown))
+        cases.append(
+            TrainingCase.write(folder / f"case{len(unknown)}", image, codes, body, info, CaseInfo(unknown=unknown))
+        )
     patches = Patches(
         cases, info, only(swap_sides=True), names=names, patch=GRID.shape, spacing=(3, 2, 4), batch_size=24,
         device=torch.device("cpu"), seed=0,

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.files import new_file
-from nnunet_pelvic.geometry.grid import Shape, Triple
+from nnunet_pelvic.geometry.grid import Shape
 from nnunet_pelvic.geometry.volume import Mask, Volume
-from nnunet_pelvic.model.profile import Measurement, measure, sections
+from nnunet_pelvic.model.profile import Measurement, measure
 from nnunet_pelvic.plugin.properties import body_of, preprocessed_grid
 from nnunet_pelvic.schema import Table
-from nnunet_pelvic.structures.annotation import annotated_ranges
+from nnunet_pelvic.structures.annotation import annotated_ranges, skipped_on
 from nnunet_pelvic.structures.codes import decode
-from nnunet_pelvic.structures.dataset_info import DatasetInfo
+from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
 
 LOCATIONS = 500  # voxels of each structure that patches are centred near
 
@@ -24,11 +24,12 @@ LOCATIONS = 500  # voxels of each structure that patches are centred near
 class Summary(Table):
     """Attributes:
     ranges: The first and last slice on which each structure is known; the last comes first if there is none.
+    skipped: Slices within those ranges on which it is not known either.
     """
 
-    original_spacing: Triple
     measurements: dict[str, Measurement]
     ranges: dict[str, tuple[float, float]]
+    skipped: dict[str, list[int]]
     locations: dict[str, list[Shape]]
 
 
@@ -52,15 +53,16 @@ class TrainingCase:
         return cls(stem, Summary.model_validate_json(file.read_bytes())) if file.exists() else None
 
     @classmethod
-    def write(
-        cls, stem: Path, image: Volume, codes: NDArray, body: Mask, info: DatasetInfo, unknown: Sequence[str]
-    ) -> Self:
+    def write(cls, stem: Path, image: Volume, codes: NDArray, body: Mask, info: DatasetInfo, case: CaseInfo) -> Self:
         """`body` is on the grid of the original CT. Several processes may write the same case at once."""
         inside = body.on(image.grid)
-        masks = {name: mask for name, mask in decode(Volume(codes, image.grid), info).items() if not mask.empty}
-        sizes, random = sections(inside), np.random.default_rng(0)
-        measurements = {name: measure(mask, sizes) for name, mask in masks.items() if name not in unknown}
-        ranges = annotated_ranges(info.protocol, {name: m.slices for name, m in measurements.items()}, unknown)
+        decoded = decode(Volume(codes, image.grid), info)
+        masks = {name: mask for name, mask in decoded.items() if name not in case.unknown}
+        drawn = [name for name, mask in masks.items() if not mask.empty]
+        measurements = {name: measure(info.protocol[name], masks, inside) for name in drawn}
+        extents = {name: measurement.slices for name, measurement in measurements.items()}
+        ranges = annotated_ranges(info.protocol, extents, case.unknown, case.absent)
+        random = np.random.default_rng(0)
         locations = {}
         for name in measurements:
             voxels = random.choice(np.flatnonzero(masks[name].voxels), LOCATIONS)
@@ -68,9 +70,9 @@ class TrainingCase:
                 np.transpose(np.unravel_index(voxels, masks[name].voxels.shape)) + masks[name].start
             ).tolist()
         summary = Summary(
-            original_spacing=body.grid.spacing,
             measurements=measurements,
             ranges={name: np.clip(known, -1, len(codes)).tolist() for name, known in ranges.items()},
+            skipped=skipped_on(case, body.grid, image.grid),
             locations=locations,
         )
         states: NDArray = codes.astype(np.uint8 if len(info.codes) < 128 else np.int16) + 1
@@ -91,10 +93,10 @@ def canonical_image(data: Any, properties: Mapping[str, Any], backward: Sequence
 
 def unpack(dataset: Any, name: str, info: DatasetInfo, backward: Sequence[int]) -> TrainingCase:
     """The files lie inside the preprocessed folder, so preprocessing again removes them."""
-    stem = Path(dataset.source_folder, "unpacked-1", name)
+    stem = Path(dataset.source_folder, "unpacked-2", name)
     if case := TrainingCase.read(stem):
         return case
     data, seg, _, properties = dataset.load_case(name)
     image, body = canonical_image(data, properties, backward)
     codes = np.maximum(seg[0].transpose(backward), 0)  # nnU-Net marks what its own crop left out with -1
-    return TrainingCase.write(stem, image, codes, body, info, info.cases[name].unknown)
+    return TrainingCase.write(stem, image, codes, body, info, info.cases[name])
