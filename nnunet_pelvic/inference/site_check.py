@@ -10,8 +10,8 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.model.atlas import Match
+from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.site import SURE_SCORE, Site
-from nnunet_pelvic.profile import Profile
 from nnunet_pelvic.structures.protocol import Protocol
 
 SPAN_MARGIN_MM = 50.0  # past the furthest training contour; nothing further out is delivered
