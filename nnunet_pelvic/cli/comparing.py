@@ -5,6 +5,11 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
+ComparedProtocol = Annotated[
+    str | None,
+    Option("-p", "--protocol", help="A protocol's name or file, or a model.  [default: that of the predictions]"),
+]
+CohortTable = Annotated[Path | None, Option("--cohort", help="A CSV that says which organs each patient lacks.")]
 Names = Annotated[list[str] | None, Option("--name", help="What to call a model; one for each prediction.")]
 Suffixes = Annotated[
     list[str] | None, Option("--suffix", help="The predicted ROIs are those that end in this, such as _DL. Repeatable.")

@@ -3,8 +3,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.comparing import Aliases, Names, Pseudonyms, Suffixes, parse_aliases
-from nnunet_pelvic.cli.options import OptionalProtocol, Overwrite, PlanChoice, StructureSetChoice
+from nnunet_pelvic.cli.comparing import (
+    Aliases,
+    CohortTable,
+    ComparedProtocol,
+    Names,
+    Pseudonyms,
+    Suffixes,
+    parse_aliases,
+)
+from nnunet_pelvic.cli.options import Overwrite, PlanChoice, StructureSetChoice
 from nnunet_pelvic.errors import InputError, name_some
 
 
@@ -12,17 +20,19 @@ def command(
     reference: Annotated[Path, Argument(help="The clinic's contours: DICOM, mask folders or label files.")],
     predictions: Annotated[list[Path], Argument(metavar="PREDICTION...", help="Each model's contours, likewise.")],
     output: Annotated[Path, Option("-o", "--output", help="The folder for the tables and the report.")],
-    protocol: OptionalProtocol = None,
+    protocol: ComparedProtocol = None,
     name: Names = None,
     suffix: Suffixes = None,
     alias: Aliases = None,
     pseudonyms: Pseudonyms = None,
+    cohort: CohortTable = None,
     structure_set: StructureSetChoice = None,
     plan: PlanChoice = None,
     skip_unpredicted: Annotated[
         bool, Option("--skip-unpredicted", help="Leave out cases that have no prediction; by default they are misses.")
     ] = False,
     tolerance: Annotated[float, Option(help="For surface DSC and added path length, in mm.")] = 2.0,
+    criteria: Annotated[Path | None, Option(help="The clinic's tolerances and planning constraints, as TOML.")] = None,
     index: Annotated[list[str] | None, Option(help="A further DVH index, such as D0.1cc or V45Gy. Repeatable.")] = None,
     tps_dvh: Annotated[
         Path | None, Option(help="The planning system's DVHs, as a cross-check; for a cohort, a folder of CASE.txt.")
@@ -46,10 +56,12 @@ def command(
         suffixes=suffix or (),
         aliases=parse_aliases(alias),
         pseudonyms=pseudonyms,
+        cohort=cohort,
         structure_set=structure_set,
         plan=plan,
         skip_unpredicted=skip_unpredicted,
         tolerance_mm=tolerance,
+        criteria=criteria,
         indices=index or (),
         tps_dvh=tps_dvh,
         ratings=ratings or (),

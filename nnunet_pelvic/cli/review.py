@@ -3,8 +3,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.comparing import Aliases, Names, Pseudonyms, Suffixes, parse_aliases
-from nnunet_pelvic.cli.options import OptionalProtocol, Overwrite, StructureSetChoice
+from nnunet_pelvic.cli.comparing import (
+    Aliases,
+    CohortTable,
+    ComparedProtocol,
+    Names,
+    Pseudonyms,
+    Suffixes,
+    parse_aliases,
+)
+from nnunet_pelvic.cli.options import Overwrite, StructureSetChoice
 from nnunet_pelvic.errors import InputError, name_some
 
 
@@ -14,7 +22,7 @@ def command(
     predictions: Annotated[
         list[Path] | None, Argument(metavar="[PREDICTION]...", help="The contours to rate; by default the CTs' own.")
     ] = None,
-    protocol: OptionalProtocol = None,
+    protocol: ComparedProtocol = None,
     stage: Annotated[int, Option(help="1 for uncorrected contours, 2 for corrected ones.")] = 1,
     blind: Annotated[bool, Option("--blind", help="Rate the reference too, and hide which set is whose.")] = False,
     case: Annotated[list[str] | None, Option(help="Show only this case. Repeatable.")] = None,
@@ -22,6 +30,7 @@ def command(
     suffix: Suffixes = None,
     alias: Aliases = None,
     pseudonyms: Pseudonyms = None,
+    cohort: CohortTable = None,
     structure_set: StructureSetChoice = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -37,6 +46,7 @@ def command(
         suffixes=suffix or (),
         aliases=parse_aliases(alias),
         pseudonyms=pseudonyms,
+        cohort=cohort,
         structure_set=structure_set,
         cases=case or (),
         stage=stage,

@@ -38,25 +38,24 @@ class DoseScorer:
 
     def __call__(self, source: CaseSource, aligned: Aligned, scores: list[Score]) -> list[Score]:
         """`scores`, with their doses if the case has one."""
-        if (dose := source.dose()) is None:
+        dose = source.dose()
+        if dose is None:
             return scores
-        planned, aligned = self.planned.get(source.name), _like_with_like(aligned)
+        planned = self.planned.get(source.name)
+        aligned = _like_with_like(aligned)
         reference = {key: self._dose(roi, dose, aligned, planned) for key, roi in aligned.reference.items()}
-        return [
-            replace(
-                score,
-                reference_dose=reference[score.structure],
-                prediction_dose=self._dose(roi, dose, aligned) if roi else None,
-            )
-            for score in scores
-            for roi in [aligned.predicted[score.model].get(score.structure)]
-        ]
+        dosed = []
+        for score in scores:
+            roi = aligned.predicted[score.model].get(score.structure)
+            predicted = self._dose(roi, dose, aligned) if roi else None
+            dosed.append(replace(score, reference_dose=reference.get(score.structure), prediction_dose=predicted))
+        return dosed
 
     def _dose(self, roi: Roi, dose: Volume, aligned: Aligned, planned: dict[str, Dvh] | None = None) -> Dose:
         dvh = compute_dvh(roi.shape, dose, scan=aligned.grid)
         row = dvh_row(roi.name, dvh, self.indices)
         if planned:
-            row |= cross_check(dvh, find_reference(roi.name, planned), self.indices)
+            row |= cross_check(dvh, find_reference(roi.written, planned), self.indices)
         if not dvh.covered:
             return Dose(row, None)
         gray = np.linspace(0, dvh.dose_gy[-1], CURVE_POINTS)

@@ -29,7 +29,7 @@ SLICES_APART_MM = 1e4  # keeps a search within one slice
 
 @dataclass(frozen=True)
 class Metrics:
-    """One prediction against its reference. The distances of an empty prediction are infinite.
+    """One prediction against its reference. The distances are infinite if either is empty.
 
     Attributes:
         msd_mm: The mean of the two directed mean distances.
@@ -53,12 +53,21 @@ class Metrics:
         return self.prediction_cc == 0
 
     @property
+    def false_positive(self) -> bool:
+        """Whether an organ was drawn that the patient lacks."""
+        return self.reference_cc == 0
+
+    @property
+    def status(self) -> str:
+        return "missed" if self.missed else "false positive" if self.false_positive else "scored"
+
+    @property
     def volume_diff_cc(self) -> float:
         return self.prediction_cc - self.reference_cc
 
     @property
     def volume_diff_pct(self) -> float:
-        return 100 * self.volume_diff_cc / self.reference_cc
+        return inf if self.false_positive else 100 * self.volume_diff_cc / self.reference_cc
 
     @property
     def meets_tg132(self) -> bool:
@@ -161,6 +170,18 @@ def _percentile_95(distances: NDArray, areas: NDArray) -> float:
     return float(distances[order[min(int(np.searchsorted(share, 0.95)), len(order) - 1)]])
 
 
+def dice(reference: Mask, prediction: Mask) -> float:
+    """Of two masks on one grid. The reference must not be empty."""
+    common = Mask(reference.voxels & prediction.within(reference.box), reference.grid, reference.start)
+    return 2 * common.volume_cc / (reference.volume_cc + prediction.volume_cc)
+
+
+def invented(prediction: Mask) -> Metrics:
+    """The score of a contour of an organ that the patient lacks. Deleting it adds no path."""
+    slices = int(np.count_nonzero(prediction.voxels.any(axis=(1, 2))))
+    return Metrics(0.0, inf, inf, inf, 0.0, 0.0, 0.0, prediction.volume_cc, slices)
+
+
 def compare(reference: Mask | Boundary, prediction: Mask, *, tolerance_mm: float = 2.0) -> Metrics:
     """Score a prediction against a reference that is not empty and lies on the same grid.
 
@@ -176,24 +197,20 @@ def compare(reference: Mask | Boundary, prediction: Mask, *, tolerance_mm: float
         return Metrics(0.0, inf, inf, inf, 0.0, float(truth.outline.sizes.sum()), mask.volume_cc, 0.0, slices)
 
     guess = Boundary(prediction)
-    common = Mask(mask.voxels & prediction.within(mask.box), mask.grid, mask.start)
     directed = [(a.surface.distances_to(b.surface), a.surface.sizes) for a, b in ((truth, guess), (guess, truth))]
     distances, areas = map(np.concatenate, zip(*directed, strict=True))
     accepted = tolerance_mm + ROUNDING_MM
     reach = max(accepted, DEVIATION_MM) + ROUNDING_MM
-    to_guess, to_truth = (
-        truth.outline.distances_to(guess.outline, reach),
-        guess.outline.distances_to(truth.outline, reach),
-    )
-    reference_cc, prediction_cc = mask.volume_cc, prediction.volume_cc
+    to_guess = truth.outline.distances_to(guess.outline, reach)
+    to_truth = guess.outline.distances_to(truth.outline, reach)
     return Metrics(
-        dsc=2 * common.volume_cc / (reference_cc + prediction_cc),
+        dsc=dice(mask, prediction),
         hd95_mm=max(_percentile_95(*one) for one in directed),
         msd_mm=float(np.mean([np.average(d, weights=a) for d, a in directed])),
         mda_mm=float(np.average(distances, weights=areas)),
         surface_dsc=float(np.average(distances <= accepted, weights=areas)),
         apl_mm=float(truth.outline.sizes[to_guess > accepted].sum()),
-        reference_cc=reference_cc,
-        prediction_cc=prediction_cc,
+        reference_cc=mask.volume_cc,
+        prediction_cc=prediction.volume_cc,
         deviating_slices=len(truth.slices_far_from(guess, to_guess) | guess.slices_far_from(truth, to_truth)),
     )

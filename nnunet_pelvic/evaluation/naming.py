@@ -30,16 +30,29 @@ class Naming:
 
     def reference(self, structures: Iterable[Structure]) -> list[Structure]:
         endings = tuple(suffix.lower() for suffix in self.suffixes)
-        return [self._renamed(s, s.name) for s in structures if not s.name.lower().endswith(endings)]
+        return [self._renamed(s, _meant_name(s)) for s in structures if not s.name.lower().endswith(endings)]
 
-    def prediction(self, structures: Iterable[Structure], suffix: str) -> list[Structure]:
-        """The ROIs that end in `suffix`, without it."""
-        marked = (s for s in structures if s.name.lower().endswith(suffix.lower()))
-        return [self._renamed(s, s.name[: len(s.name) - len(suffix)].strip()) for s in marked]
+    def prediction(self, structures: Sequence[Structure], suffix: str) -> list[Structure]:
+        """The ROIs that end in `suffix`, without it. With no suffix, all; but only this program's if it drew any."""
+        if suffix:
+            marked = (s for s in structures if s.name.lower().endswith(suffix.lower()))
+            return [self._renamed(s, s.name[: -len(suffix)].strip()) for s in marked]
+        newest = {_meant_name(s): s for s in structures if s.ours}
+        return [self._renamed(s, _meant_name(s)) for s in newest.values() or structures]
+
+    def treated_as(self, name: str, written: str = "") -> str:
+        """`name`, or the alias of it or of the ROI's name in its file."""
+        spelt = {plain(name), plain(written or name)}
+        return next((new for old, new in self.aliases.items() if plain(old) in spelt), name)
 
     def _renamed(self, structure: Structure, name: str) -> Structure:
-        spelt = plain(structure.name), plain(name)
-        return replace(structure, name=next((new for old, new in self.aliases.items() if plain(old) in spelt), name))
+        """Under `name` or its alias, with the name in its file as `original_name`."""
+        return replace(structure, name=self.treated_as(name, structure.name), original_name=structure.name)
+
+
+def _meant_name(structure: Structure) -> str:
+    """``Bladder`` for the ``Bladder_2`` that was added to a set which had one."""
+    return structure.original_name or structure.name
 
 
 def by_meaning(structures: Iterable[Structure]) -> dict[str, list[Structure]]:

@@ -1,43 +1,37 @@
-"""What the report and the review page share: templates, colours, and keeping patients' names out."""
+"""What the report and the review page share: templates and colours."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from math import isinf, isnan
 from pathlib import Path
 
+import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from nnunet_pelvic import __version__
-from nnunet_pelvic.cohort.find import CaseSource
-from nnunet_pelvic.structures.names import organ_named
+from nnunet_pelvic.structures.protocol import Protocol
 
-# Bright enough for a CT, and dark enough for paper.
-STRUCTURE_COLORS = (
-    "#f28e1c", "#2fb5f0", "#3dbb54", "#f0509b", "#d9bb00", "#a279f2", "#ee4035", "#16bfae", "#b9834f", "#5b7ff5",
-    "#9cc42b", "#e08cd8",
-)  # fmt: skip
-SHORTEST_IDENTIFIER = 3
+BRIGHTNESS = (0.299, 0.587, 0.114)
+USABLE_BRIGHTNESS = (105, 185)  # of 255: bright enough for a CT, and dark enough for paper
+LEAST_CHROMA = 120
+FIRST_COLOR = (242, 142, 28)
 
 
-def structure_colors(names: Sequence[str]) -> dict[str, str]:
-    return {name: STRUCTURE_COLORS[i % len(STRUCTURE_COLORS)] for i, name in enumerate(names)}
-
-
-class Redactor:
-    """Takes the patients' names, IDs and folder names out of ROI names, where people sometimes type them."""
-
-    def __init__(self, sources: Iterable[CaseSource]) -> None:
-        words = set()
-        for source in sources:
-            person = str(source.series.header.get("PatientName", "")) if source.series else ""
-            words |= {source.name, source.patient_key, *re.split(r"[\^=,\s]+", person)}
-        telling = sorted((word for word in words if len(word) >= SHORTEST_IDENTIFIER), key=len, reverse=True)
-        choices = "|".join(re.escape(word) for word in telling if not organ_named(word)) or "(?!)"
-        self._pattern = re.compile(rf"(?<![^\W_])(?:{choices})(?![^\W_])", re.IGNORECASE)
-
-    def __call__(self, roi: str) -> str:
-        return roi if organ_named(roi) else self._pattern.sub("…", roi)
+def structure_colors(names: Sequence[str], protocol: Protocol | None = None) -> dict[str, str]:
+    """The protocol's colours. Each other structure gets the one that is least like all those in use."""
+    given = {spec.name: spec.color for spec in protocol.structures if spec.color} if protocol else {}
+    colors = {name: given[name] for name in names if name in given}
+    cube = np.stack(np.meshgrid(*[np.arange(15, 256, 20)] * 3), axis=-1).reshape(-1, 3)
+    brightness = cube @ BRIGHTNESS
+    usable = (brightness >= USABLE_BRIGHTNESS[0]) & (brightness <= USABLE_BRIGHTNESS[1])
+    choices = cube[usable & (np.ptp(cube, axis=1) >= LEAST_CHROMA)]
+    for name in names:
+        if not colors:
+            colors[name] = FIRST_COLOR
+        if name not in colors:
+            distances = np.linalg.norm(choices[:, None] - np.array(list(colors.values())), axis=2)
+            colors[name] = tuple(choices[distances.min(axis=1).argmax()].tolist())
+    return {name: "#" + bytes(colors[name]).hex() for name in names}
 
 
 def _number(value: float | None, decimals: int = 2, signed: bool = False) -> str:

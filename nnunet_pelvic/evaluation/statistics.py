@@ -47,6 +47,15 @@ def differences(first: ArrayLike, second: ArrayLike) -> NDArray[np.float64]:
     return np.subtract(b, a, out=np.zeros(len(a)), where=a != b).round(DECIMALS)
 
 
+def signed_rank_sum(paired_differences: ArrayLike) -> float:
+    """The direction that `wilcoxon` tests: positive if the second values are the larger."""
+    from scipy import stats
+
+    changes = np.asarray(paired_differences, dtype=float)
+    changes = changes[changes != 0]
+    return float(np.sign(changes) @ stats.rankdata(np.abs(changes)))
+
+
 def wilcoxon(paired_differences: ArrayLike) -> float:
     """The p value of the two-sided Wilcoxon signed-rank test. Pairs that are equal are dropped, as Wilcoxon did."""
     from scipy import stats

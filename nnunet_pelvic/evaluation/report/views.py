@@ -12,7 +12,7 @@ from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 
 MARGIN_MM = 30
 WINDOW_HU = (-250, 500)
-Layers = Mapping[str, tuple[Mask, Mask | None]]  # reference and prediction, by structure
+Layers = Mapping[str, tuple[Mask, Mask]]  # reference and prediction, by structure; one of them may be empty
 
 
 def _profile(mask: Mask, axis: int) -> NDArray:
@@ -27,9 +27,7 @@ def _fullest(masks: Sequence[Mask], axis: int) -> int:
     return int(np.argmax(sum(np.sqrt((counts := _profile(mask, axis)) / counts.max()) for mask in masks)))
 
 
-def _most_different(reference: Mask, prediction: Mask | None) -> int:
-    if prediction is None:
-        return _fullest([reference], 0)
+def _most_different(reference: Mask, prediction: Mask) -> int:
     both = Mask.union([reference, prediction])
     different = Mask(reference.within(both.box) ^ prediction.within(both.box), both.grid, both.start)
     return int(np.argmax(_profile(different, 0) + 1e-6 * _profile(reference, 0)))
@@ -40,13 +38,14 @@ def case_views(
 ) -> str:
     """The fullest axial slice, the one where the `weakest` structure differs most, and the fullest sagittal one."""
     grid = layers[weakest][0].grid.even()
-    layers = {key: (a.on(grid), b and b.on(grid)) for key, (a, b) in layers.items()}
-    layers = {key: pair for key, pair in layers.items() if not pair[0].empty}
-    references = [reference for reference, _ in layers.values()]
-    box = Mask.union([mask for pair in layers.values() for mask in pair if mask]).padded_box(MARGIN_MM)
+    layers = {key: (reference.on(grid), prediction.on(grid)) for key, (reference, prediction) in layers.items()}
+    layers = {key: pair for key, pair in layers.items() if not (pair[0].empty and pair[1].empty)}
+    shown = [prediction if reference.empty else reference for reference, prediction in layers.values()]
+    box = Mask.union([mask for pair in layers.values() for mask in pair]).padded_box(MARGIN_MM)
     pixels = ct.on(grid.crop(box), outside=AIR_HU).array if ct else np.full(grid.crop(box).shape, AIR_HU, np.int16)
-    views = [(0, _fullest(references, 0), "Axial"), (2, _fullest(references, 2), "Sagittal")]
-    if weakest in layers and (worst := _most_different(*layers[weakest])) != views[0][1]:
+    views = [(0, _fullest(shown, 0), "Axial"), (2, _fullest(shown, 2), "Sagittal")]
+    worst = _most_different(*layers[weakest]) if weakest in layers else views[0][1]
+    if worst != views[0][1]:
         views.insert(1, (0, worst, f"Axial, at {name(weakest)}"))
 
     depth, height, width = np.multiply(pixels.shape, grid.spacing)
@@ -58,8 +57,9 @@ def case_views(
         aspect = grid.spacing[0] / grid.spacing[1] if axis else grid.spacing[1] / grid.spacing[2]
         plane = pixels.take(index - box[axis].start, axis)
         panel.imshow(plane, "gray", vmin=WINDOW_HU[0], vmax=WINDOW_HU[1], origin=origin, interpolation="bilinear")
-        for key, pair in layers.items():
-            reference, prediction = (mask.within((a, b, c)).squeeze(axis) if mask else None for mask in pair)
+        planes = {key: [mask.within((a, b, c)).squeeze(axis) for mask in pair] for key, pair in layers.items()}
+        for key in sorted(planes, key=lambda key: -np.count_nonzero(planes[key])):  # the smaller ones on top
+            reference, prediction = planes[key]
             _draw(panel, reference, prediction, colors[key])
         left, right = ("A", "P") if axis else ("R", "L")
         for x, letter in ((0.04, left), (0.96, right)):
@@ -74,9 +74,9 @@ def case_views(
     return address(figure)
 
 
-def _draw(panel: Axes, reference: NDArray | None, prediction: NDArray | None, color: str) -> None:
+def _draw(panel: Axes, reference: NDArray, prediction: NDArray, color: str) -> None:
     for plane, shaded in ((reference, True), (prediction, False)):
-        if plane is None or not plane.any():
+        if not plane.any():
             continue
         field = np.arange(-1, plane.shape[1] + 1), np.arange(-1, plane.shape[0] + 1), np.pad(plane, 1).astype(float)
         if shaded:

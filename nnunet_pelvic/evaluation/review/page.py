@@ -1,40 +1,31 @@
-"""The offline page on which an oncologist rates contours."""
+"""Writing the review page and its key."""
 
-import base64
 import hashlib
-import io
 import logging
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-
-from nnunet_pelvic.errors import InputError, name_some
-from nnunet_pelvic.evaluation.alignment import Aligner
-from nnunet_pelvic.evaluation.naming import Naming, case_labels, meaning, model_labels
-from nnunet_pelvic.evaluation.pages import Redactor, structure_colors, write_page
-from nnunet_pelvic.evaluation.pairing import Pair, pair_cases
-from nnunet_pelvic.evaluation.results import NO_PREDICTION
-from nnunet_pelvic.evaluation.review.ratings import FORMAT_VERSION, KEY_SUFFIX, REFERENCE, SCALE, STAGES
-from nnunet_pelvic.files import new_file, require_free
-from nnunet_pelvic.geometry.grid import Box
-from nnunet_pelvic.geometry.volume import AIR_HU, Mask
-from nnunet_pelvic.structures.loading import load_protocol
-from nnunet_pelvic.structures.protocol import Protocol
-from nnunet_pelvic.tables import write_table
+from nnunet_pelvic.errors import InputError, name_some, spoken
+from nnunet_pelvic.evaluation.comparison import Comparison, Paths, as_paths, find_comparison
+from nnunet_pelvic.evaluation.naming import case_labels, meaning
+from nnunet_pelvic.evaluation.notes import NO_PREDICTION, warn
+from nnunet_pelvic.evaluation.options import ReviewOptions
+from nnunet_pelvic.evaluation.pages import structure_colors, write_page
+from nnunet_pelvic.evaluation.pairing import Pair
+from nnunet_pelvic.evaluation.redaction import Redactor
+from nnunet_pelvic.evaluation.review.drawing import LEVELS_HU, Drawing, draw_case
+from nnunet_pelvic.evaluation.review.key import REFERENCE, KeyRow, write_key
+from nnunet_pelvic.evaluation.review.ratings import FORMAT_VERSION, SCALE, STAGES
+from nnunet_pelvic.files import contains, output_file
 from nnunet_pelvic.work import each
 
 log = logging.getLogger(__name__)
 
 MAX_PAGE_MB = 400
-MARGIN_MM = (30, 80, 80)
-# The HU of each of a picture's 256 levels: 3 HU apart in soft tissue, and coarser in lung and bone.
-LEVELS_HU = np.interp(np.arange(256), [0, 35, 201, 246, 255], [-1000, -200, 298, 1500, 3000]).round()
+IS_PAGE = contains("<title>Contour review, stage")
 
 
 @dataclass(frozen=True)
@@ -50,169 +41,149 @@ class Review:
     failed: list[str]
 
 
-@dataclass(frozen=True, eq=False)
-class _Shown:
-    """One case as the page has it; `sets` holds each model's outlines, by structure key and slice."""
-
-    picture: dict[str, Any]
-    sets: dict[str, dict[str, dict[int, list[list[float]]]]]
-    names: dict[str, str]
-
-
-def _png(plane: NDArray) -> str:
-    buffer = io.BytesIO()
-    middles = (LEVELS_HU[1:] + LEVELS_HU[:-1]) / 2
-    Image.fromarray(np.searchsorted(middles, plane).astype(np.uint8)).save(buffer, "PNG", compress_level=3)
-    return base64.b64encode(buffer.getvalue()).decode()
-
-
-def _outlines(mask: Mask, box: Box) -> dict[int, list[list[float]]]:
-    """Rings ``x, y, x, y, ...`` in the picture's pixels. All come from voxels, so their style betrays no source."""
-    from contourpy import contour_generator
-
-    corner = np.subtract(mask.start, [part.start for part in box])
-    return {
-        int(corner[0] + k): [
-            (np.asarray(ring)[:-1] + corner[:0:-1] - 0.5).ravel().tolist()
-            for ring in contour_generator(z=np.pad(plane, 1)).lines(0.5)
-        ]
-        for k, plane in enumerate(mask.voxels)
-        if plane.any()
-    }
-
-
-def _show(pair: Pair, aligner: Aligner) -> _Shown:
-    grid, reference, predicted, notes = aligner.read(pair)
-    source = next((source for source in (pair.reference, *pair.predictions.values()) if source.has_ct), None)
-    if notes or source is None:
-        raise InputError(notes[0].detail if notes else f"{pair.reference.path} has no CT. Give the CT's folder first.")
-    drawn = [structure for structures in predicted.values() for structure in structures] if predicted else reference
-    names = {key: structure.name for structure in drawn if (key := aligner.key(structure.name))}
-    names |= {name: name for name in aligner.protocol.names} if aligner.protocol else {}
-    sets = {}
-    for model, structures in {REFERENCE: reference, **predicted}.items():
-        sets[model], doubts = aligner.rois(structures, grid, names, [structure.name for structure in drawn])
-        for doubt in doubts:
-            log.warning("%s: %s", pair.reference.name, doubt)
-    rated = [rois for model, rois in sets.items() if model != REFERENCE or not predicted]
-    names |= {key: key if aligner.protocol else roi.name for rois in rated for key, roi in rois.items()}
-    masks = [(key, roi.mask) for rois in sets.values() for key, roi in rois.items() if key in names]
-    if not masks:
-        raise InputError(f"{pair.reference.path} has no contours to rate. Check the protocol, or give a prediction.")
-    box = Mask.union([mask for _, mask in masks]).padded_box(MARGIN_MM)
-    ct = source.ct().on(grid, outside=AIR_HU).crop(box)
-    picture = {"slices": [_png(plane) for plane in ct.array], "shape": ct.grid.shape, "spacing": grid.spacing}
-    outlines = {m: {k: _outlines(roi.mask, box) for k, roi in rois.items() if k in names} for m, rois in sets.items()}
-    return _Shown(picture, outlines, names)
-
-
 def review(
     reference: Path | str,
-    predictions: Sequence[Path | str],
+    predictions: Paths,
     output: Path | str,
+    options: ReviewOptions | None = None,
     *,
-    protocol: Protocol | Path | str | None = None,
-    names: Sequence[str] = (),
-    suffixes: Sequence[str] = (),
-    aliases: Mapping[str, str] | None = None,
-    pseudonyms: Path | None = None,
-    structure_set: str | None = None,
-    cases: Sequence[str] = (),
-    stage: int = 1,
-    blind: bool = False,
     overwrite: bool = False,
+    **changes: Any,
 ) -> Review:
     """Write a page for rating `predictions` on the CTs of `reference`; with none, the reference's own contours.
 
-    The first options are those of `evaluate`.
-
     Args:
         output: The HTML file, or a folder for ``review.html``. The key is written beside it.
-        cases: The names of the cases to show; by default all that have a prediction.
-        stage: 1 for uncorrected contours, 2 for corrected ones.
-        blind: Rate the reference too, with the sets of each case under shuffled letters.
+        overwrite: Whether to replace an earlier page. Its key always stays.
+        changes: Any of the `options` by itself, such as ``blind=True``.
     """
+    options = replace(options or ReviewOptions(), **changes)
     page = Path(output) if Path(output).suffix.lower() in (".html", ".htm") else Path(output) / "review.html"
-    key = page.with_name(page.stem + KEY_SUFFIX)
-    if stage not in STAGES:
-        raise InputError(f"There is no stage {stage}. Give 1 for uncorrected contours, or 2 for corrected ones.")
-    for path in (page, key):
-        require_free(path, overwrite=overwrite)
-    rules = None if protocol is None else load_protocol(protocol)
-    paths = [Path(path) for path in predictions or ([reference] if suffixes else [])]
-    pairing = pair_cases(
-        Path(reference),
-        paths,
-        names=names,
-        suffixes=suffixes,
-        pseudonyms=pseudonyms,
-        structure_set=structure_set,
-        bare=True,
-    )
-    for note in pairing.notes:
-        if note.kind != NO_PREDICTION or note.case in cases or not cases:
-            log.warning("%s", note)
-    pairs = {pair.reference.name: pair for pair in pairing.pairs if pair.predictions or not paths}
-    if unknown := [case for case in cases if case not in pairs]:
-        raise InputError(f"There is no case {name_some(unknown)} to show. Choose from {name_some(pairs, 20)}.")
-    chosen = [pair for name, pair in pairs.items() if name in cases or not cases]
-    shown, failed = _show_all(chosen, Aligner(pairing.suffixes, Naming(suffixes, aliases or {}), rules))
-
-    labels = model_labels(list(pairing.suffixes), chosen=bool(names or (suffixes and len(paths) == 1)))
-    content, rows = _lay_out(shown, labels, Redactor(pairs[name].reference for name in shown), blind=blind)
-    # The same contours give the same page, so ratings in the browser survive writing it again; a new shuffle does not.
-    identity = "r" + hashlib.sha256(repr((stage, content)).encode()).hexdigest()[:12]
-    settings = {"id": identity, "stage": stage, "version": FORMAT_VERSION, "levels": LEVELS_HU.tolist()}
-    with new_file(page, overwrite=overwrite) as partial:
-        write_page("review.html", partial, settings=settings, cases=content, scale=SCALE, stages=STAGES, blind=blind)
-        stamped = [{"review": identity, **row, "format_version": FORMAT_VERSION} for row in rows]
-        write_table(key, stamped, overwrite=overwrite)
+    if options.stage not in STAGES:
+        raise InputError(
+            f"There is no stage {options.stage}. Give 1 for uncorrected contours, or 2 for corrected ones."
+        )
+    paths = as_paths(predictions or ([reference] if options.suffixes else []))
+    with output_file(page, IS_PAGE, inputs=[reference, *paths, *options.files], overwrite=overwrite) as partial:
+        comparison = find_comparison(Path(reference), paths, options, bare=True)
+        drawings, failed = _draw_all(_chosen(comparison, options.cases), comparison, blind=options.blind)
+        cases, rows = _lay_out(drawings, comparison, blind=options.blind)
+        # The same contours give the same page, so ratings in the browser survive writing it again; a new shuffle not.
+        identity = "r" + hashlib.sha256(repr((options.stage, cases)).encode()).hexdigest()[:12]
+        settings = {"id": identity, "stage": options.stage, "version": FORMAT_VERSION, "levels": LEVELS_HU.tolist()}
+        content = {"settings": settings, "cases": cases, "scale": SCALE, "stages": STAGES, "blind": options.blind}
+        write_page("review.html", partial, **content)
+        key = write_key(page, [replace(row, review=identity) for row in rows])
     return Review(page, key, failed)
 
 
-def _show_all(pairs: Sequence[Pair], aligner: Aligner) -> tuple[dict[str, _Shown], list[str]]:
-    shown, failures, size = {}, {}, 0
-    for pair, outcome in each(lambda pair: _show(pair, aligner), pairs, "Drawing"):
+def _chosen(comparison: Comparison, cases: Sequence[str]) -> list[Pair]:
+    warn([note for note in comparison.notes if note.kind != NO_PREDICTION or note.case in cases or not cases])
+    pairs = {pair.reference.name: pair for pair in comparison.pairs if pair.predictions or not comparison.models}
+    unknown = [case for case in cases if case not in pairs]
+    if unknown:
+        raise InputError(f"There is no case {name_some(unknown)} to show. Choose from {name_some(pairs, 20)}.")
+    return [pair for name, pair in pairs.items() if name in cases or not cases]
+
+
+def _draw_all(pairs: Sequence[Pair], comparison: Comparison, *, blind: bool) -> tuple[dict[str, Drawing], list[str]]:
+    drawings: dict[str, Drawing] = {}
+    failures = {}
+    notes = []
+    size = 0
+    for pair, outcome in each(lambda pair: draw_case(pair, comparison, blind=blind), pairs, "Drawing"):
+        case = pair.reference.name
         if isinstance(outcome, InputError):
-            failures[pair.reference.name] = outcome
+            failures[case] = str(outcome)
             continue
-        shown[pair.reference.name] = outcome
+        notes += outcome.notes
+        if blind and not any(outcome.sets.values()):
+            failures[case] = spoken(
+                "It has no structure in two sets, so there is nothing to blind. Give the reference's contours and a "
+                "prediction, or two predictions, or leave --blind out."
+            )
+            continue
+        drawings[case] = outcome
         size += sum(map(len, outcome.picture["slices"]))
-        if size * len(pairs) / len(shown) > MAX_PAGE_MB * 2**20:
+        if size * len(pairs) / len(drawings) > MAX_PAGE_MB * 2**20:
             raise InputError(
                 f"A page with {len(pairs)} cases would pass the limit of {MAX_PAGE_MB} MB, which browsers cannot open. "
-                f"Choose about {max(1, len(shown) * MAX_PAGE_MB * 2**20 // size)} for each page, with --case."
+                f"Choose about {max(1, len(drawings) * MAX_PAGE_MB * 2**20 // size)} for each page, with --case."
             )
-    if not shown:
-        raise InputError(f"No case can be shown. {next(iter(failures.values()))}")
-    for name, error in failures.items():
-        log.warning("%s is left out: %s", name, error)
-    return shown, list(failures)
+    warn(list(dict.fromkeys(notes)))
+    if not drawings:
+        case, cause = next(iter(failures.items()))
+        raise InputError(f"No case can be shown. {case}: {cause}")
+    for case, cause in failures.items():
+        log.warning("%s is left out: %s", case, cause)
+    return drawings, list(failures)
 
 
 def _lay_out(
-    shown: Mapping[str, _Shown], models: Mapping[str, str], redact: Redactor, *, blind: bool
-) -> tuple[list[dict[str, Any]], list[dict[str, str]]]:
-    """The page's cases, and the key's rows. A structure that a model lacks is listed all the same, to be rated."""
-    titles = {key: redact(name) for case in reversed(list(shown.values())) for key, name in case.names.items()}
-    drawn = {key for case in shown.values() for m in models or [REFERENCE] for key in case.sets[m]}
-    keys = sorted(drawn, key=lambda key: (meaning(titles[key]) == meaning("External"), titles[key].casefold()))
-    colors = structure_colors(keys)
-    content, rows = [], []
-    for name, label in case_labels(list(shown)).items():
-        case = shown[name]
-        order = [*models, REFERENCE] if not models or (blind and case.sets[REFERENCE]) else list(models)
-        # Blind, only what the reference has is listed: a gap in one set alone would give that set away.
-        listed = [key for key in keys if REFERENCE not in order or key in case.sets[REFERENCE]]
+    drawings: Mapping[str, Drawing], comparison: Comparison, *, blind: bool
+) -> tuple[list[dict[str, Any]], list[KeyRow]]:
+    """The page's cases, and the key's rows."""
+    names = {key: name for drawing in reversed(list(drawings.values())) for key, name in drawing.names.items()}
+    protocol = comparison.aligner.protocol
+    redact = Redactor(comparison.pairs, protocol)
+    keys = sorted(names, key=lambda key: (meaning(names[key]) == meaning("External"), names[key].casefold()))
+    colors = structure_colors(keys, protocol)
+    unions = {spec.name for spec in protocol.structures if spec.union_of} if protocol else set()
+    sources = {model.name: model.source for model in comparison.models}
+    _warn_of_unshown(drawings, names, blind=blind)
+
+    cases = []
+    rows = []
+    for case, label in case_labels(list(drawings)).items():
+        drawing = drawings[case]
+        order = [model for model in drawing.sets if blind or model != REFERENCE or not comparison.models]
         if blind:
             secrets.SystemRandom().shuffle(order)
+        listed = [key for key in keys if _is_listed(key, drawing, drawings, blind=blind)]
         sets = []
         for number, model in enumerate(order):
-            letter = "" if len(order) == 1 else f"Set {chr(ord('A') + number)}" if blind else models[model]
-            rows.append({"label": label, "set": letter, "case": name, "model": model})
-            sets.append({"name": letter, "outlines": [case.sets[model].get(key, {}) for key in listed]})
-        guide = [case.sets[REFERENCE].get(key, {}) for key in listed] if models and not blind else []
-        structures = [{"name": titles[key], "color": colors[key]} for key in listed]
+            title = f"Set {chr(ord('A') + number)}" if blind else comparison.model_labels.get(model, "")
+            title = title if blind or len(comparison.models) > 1 else ""
+            missed = tuple(names[key] for key in keys if blind and key in _missed(drawing, model))
+            rows.append(KeyRow("", label, title, case, model, sources.get(model, ""), missed))
+            sets.append({"name": title, "outlines": [drawing.sets[model].get(key, {}) for key in listed]})
+        guide = {} if REFERENCE in order else drawing.sets.get(REFERENCE, {})
+        structures = [{"name": redact(names[key]), "color": colors[key], "union": key in unions} for key in listed]
         index = {"label": label, "structures": structures, "sets": [one["name"] for one in sets]}
-        content.append({"index": index, "data": {**case.picture, "sets": sets, "reference": guide}})
-    return content, rows
+        data = {**drawing.picture, "sets": sets, "reference": [guide.get(key, {}) for key in listed] if guide else []}
+        cases.append({"index": index, "data": data})
+    return cases, rows
+
+
+def _is_listed(key: str, drawing: Drawing, page: Mapping[str, Drawing], *, blind: bool) -> bool:
+    """A structure that a model lacks is listed, to be rated. On a blind page it would betray the model."""
+    if any(key in outlines for outlines in drawing.sets.values()):
+        return True
+    if blind or key in drawing.absent or list(drawing.sets) == [REFERENCE]:
+        return False
+    return any(key in own for other in page.values() for own in other.has.values()) or REFERENCE not in drawing.sets
+
+
+def _missed(drawing: Drawing, model: str) -> set[str]:
+    """What the reference has and this set lacks; without a reference, what another set has."""
+    expected = drawing.has.get(REFERENCE) or set().union(*drawing.has.values())
+    return expected - drawing.has[model] - drawing.absent
+
+
+def _warn_of_unshown(drawings: Mapping[str, Drawing], names: Mapping[str, str], *, blind: bool) -> None:
+    unmatched = dict.fromkeys(roi for drawing in drawings.values() for roi in drawing.unmatched)
+    if unmatched:
+        log.warning("These ROIs match no structure of the protocol, and are not shown: %s.", name_some(unmatched, 20))
+    drawn = {key for drawing in drawings.values() for own in drawing.has.values() for key in own}
+    nowhere = [name for key, name in names.items() if key not in drawn]
+    if nowhere:
+        log.warning("No set of any case has a contour of %s.", name_some(nowhere, 20))
+    for case, drawing in drawings.items() if blind else ():
+        missed = {key for model in drawing.sets for key in _missed(drawing, model)}
+        spare = {key for own in drawing.has.values() for key in own} - missed - {*next(iter(drawing.sets.values()))}
+        if missed:
+            listed = name_some(sorted(names[key] for key in missed), 20)
+            log.warning("%s: not shown, as a model missed them; `evaluate` rates that 4: %s.", case, listed)
+        if spare:
+            listed = name_some(sorted(names[key] for key in spare), 20)
+            log.warning("%s: not shown, as the reference has no such ROI: %s.", case, listed)
