@@ -215,6 +215,10 @@ class Evaluation:
         counted = {score.case for score in self.counted}
         return [patient for patient in self.by_patient if patient.model == model and patient.case in counted]
 
+    def mean_dsc(self, model: str) -> dict[str, float]:
+        """Each case's mean over its structures, the excluded ones too."""
+        return {patient.case: patient.mean_dsc for patient in self.by_patient if patient.model == model}
+
     @property
     def exclusions(self) -> list[str]:
         """A sentence for each reason that keeps cases out of the verdict. It names no patient."""

@@ -59,7 +59,7 @@ def test_two_sets_in_one_rtstruct_score_as_in_the_library(data, tmp_path):
     export = data / "pelvis-raystation-a"
     result = evaluate(export, export, tmp_path, suffixes=["_DL"], aliases={"Anorectum": "Retto"}, metrics_only=True)
     pairs = {score.reference_roi: score.prediction_roi for score in result.scores}
-    assert pairs.items() >= {"Prostata": "Prostate", "Vescica": "Bladder", "Retto": "Retto"}.items()
+    assert pairs.items() >= {"Prostata": "Prostate_DL", "Vescica": "Bladder_DL", "Retto": "Anorectum_DL"}.items()
     (case,) = find_cases(export).cases
     shapes = {structure.name: structure.shape for structure in case.structures()}
     (bladder,) = (score.metrics for score in result.scores if score.structure == "Vescica")
