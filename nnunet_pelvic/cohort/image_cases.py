@@ -13,7 +13,7 @@ from nnunet_pelvic.cohort.names import PART, Found
 from nnunet_pelvic.cohort.tree import Tree
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.hounsfield import why_not_hounsfield
-from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_header
+from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_header, read_volume
 
 MASK_FOLDERS = (MASKS, "segmentations", "structures")
 CHANNEL = re.compile(r"_0000$")  # nnU-Net's mark of a case's first image
@@ -131,8 +131,13 @@ def _cases_in(folder: Path, home: _Home, tree: Tree, problems: list[str]) -> lis
         candidates = [file for file in rest if "dose" not in re.split(r"[\W_]", _stem(file).lower())]
         scans = _scans_among(candidates)
         masks = masks or [file for file in candidates if file not in scans]
-        if not (cts and masks):  # otherwise the masks are those of the image that is named as their CT
-            cts += _likeliest_cts(scans) if masks else scans
+        if not cts:
+            has_rivals = len(scans) > 1 and bool(masks)
+            cts = (_in_hounsfield(scans) if has_rivals else []) or scans
+        elif not masks:  # otherwise the masks are those of the image that is named as their CT
+            cts += _in_hounsfield(scans)
+    if not cts and not masks:
+        raise InputError(f"{folder} holds a dose, but neither a CT nor masks, and is left out.")
     bare = len(cts) > 1
     if len(cts) == 1 and not masks and not is_ct_file(cts[0]):
         alone = len(tree.places[folder]) == 1 and not PART.fullmatch(_stem(cts[0]))
@@ -144,8 +149,6 @@ def _cases_in(folder: Path, home: _Home, tree: Tree, problems: list[str]) -> lis
         problems.append(f"In {folder}, {name_some(f.name for f in unused)} is left out: {rule}.")
     if bare:
         return [_bare(file, tree) for file in cts]
-    if not cts and not masks:
-        raise InputError(f"{folder} holds a dose, but neither a CT nor masks, and is left out.")
     place = tree.places[folder]
     name = place[-2] if len(place) > 1 and place[-1].lower() in ("ct", "nifti") else place[-1]
     case = ImageCase(
@@ -185,14 +188,14 @@ def _is_scan(file: Path) -> bool:
     return bool(most > MAX_LABEL and ((values > 0) & (values < most)).any())
 
 
-def _likeliest_cts(scans: list[Path]) -> list[Path]:
-    """Of several images beside masks, those in HU: the others may be an MR, a PET or a dose."""
-    in_hounsfield = []
-    for file in scans if len(scans) > 1 else ():
+def _in_hounsfield(scans: list[Path]) -> list[Path]:
+    """The CTs among one patient's images; the others may be an MR, a PET or a dose."""
+    cts = []
+    for file in scans:
         with suppress(InputError):
-            if not why_not_hounsfield(read_as_stored(file).reoriented()):
-                in_hounsfield.append(file)
-    return in_hounsfield or scans
+            if not why_not_hounsfield(read_volume(file)):
+                cts.append(file)
+    return cts
 
 
 def _scans_among(files: list[Path]) -> list[Path]:

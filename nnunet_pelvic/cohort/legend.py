@@ -17,7 +17,7 @@ MASKS = "masks"
 FORMAT_VERSION = 1
 MAX_BYTES = 2**24
 STRUCTURE_KEYS = {"name": str, "color": list, "kind": str, "fma": int, "note": str, "ours": bool, "original_name": str}
-GZIP_START = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x04\xff"  # of this program's files: no name, no time, fastest
+GZIP_START = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # as ISA-L writes it, and neither ITK nor nibabel
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,15 @@ class Legend:
         if name not in ("ct.nii.gz", "dose.nii.gz", *(f"{MASKS}/{stem}.nii.gz" for stem in self.masks)):
             return False
         with file.open("rb") as stream:
-            return stream.read(len(GZIP_START)) == GZIP_START and _has_itk_header(file)
-
-
-def _has_itk_header(file: Path) -> bool:
-    """Release 0.1 compressed ITK's files itself, which neither ITK nor nibabel does."""
-    with file.open("rb") as stream:
-        header = zlib.decompressobj(31).decompress(stream.read(4096), 348)
-    return header[38:39] == b"r"
+            return stream.read(len(GZIP_START)) == GZIP_START
 
 
 def _checksum(file: Path) -> int:
-    return zlib.crc32(file.read_bytes())
+    checksum = 0
+    with file.open("rb") as stream:
+        for block in iter(lambda: stream.read(2**20), b""):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def read_legend(folder: Path) -> Legend:

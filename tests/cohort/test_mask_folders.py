@@ -6,6 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from isal import igzip
 
 from nnunet_pelvic.case import Case, Structure
 from nnunet_pelvic.cohort.dose_image import read_dose_image
@@ -289,3 +290,38 @@ def test_a_dose_of_ours_that_was_rescaled_is_no_longer_trusted(tmp_path):
     nibabel.save(nibabel.Nifti1Image(image.get_fdata() * 1.4, image.affine, image.header), tmp_path / "b.nii.gz")
     with pytest.raises(InputError, match="relative"):
         read_dose_image(tmp_path / "b.nii.gz")
+
+
+def test_an_mr_beside_the_ct_is_named_and_is_no_case(tmp_path):
+    save(np.abs(HU), patient(tmp_path / "p") / "mr.nii.gz")
+    cohort = find_cases(tmp_path)
+    assert [case.name for case in cohort.cases] == ["p"]
+    assert "mr.nii.gz" in cohort.problems[0]
+
+
+@pytest.fixture
+def released_folder(tmp_path):
+    """As release 0.1 wrote it: ITK's files compressed by ISA-L, and a legend without checksums."""
+    for name, array in {"ct": HU, "dose": dose(120), "masks/A": INSIDE}.items():
+        plain = save(array, tmp_path / "p" / f"{name}.nii")
+        with plain.with_suffix(".nii.gz").open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as sink:
+            sink.write(plain.read_bytes())
+        plain.unlink()
+    masks = {"A": {"name": "A/B", "color": [1, 2, 3], "kind": "ORGAN", "fma": None}}
+    (tmp_path / "p" / "structures.json").write_text(json.dumps({"format_version": 1, "masks": masks}))
+    return tmp_path / "p"
+
+
+def test_a_released_folder_opens_with_its_dose_in_gray(released_folder):
+    assert names(released_folder) == ["A/B"]
+    assert find_cases(released_folder).cases[0].dose().array.max() == 120
+
+
+def test_a_released_folder_can_be_overwritten(released_folder):
+    write_mask_folder(Case("p", Volume(HU, Grid(HU.shape, (1, 1, 1)))), released_folder, overwrite=True)
+    assert [file.name for file in released_folder.rglob("*.gz")] == ["ct.nii.gz"]
+
+
+def test_masks_that_the_release_contoured_are_known_as_ours(released_folder):
+    (released_folder / "quality.json").write_text("{}")
+    assert find_cases(released_folder).cases[0].structures()[0].ours
