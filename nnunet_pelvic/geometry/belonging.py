@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid, box_between
@@ -10,7 +11,8 @@ from nnunet_pelvic.geometry.volume import COMPARED_HU, Mask, Volume
 
 ROUNDING_MM = 0.06  # exporters often round positions to 0.1 mm
 LEAST_SHARE_INSIDE = 0.5  # of a mask that has voxels of its own kind
-SAME_SCAN_CORRELATION = 0.99
+SAME_VALUE_HU = 20
+MOST_SHARE_DIFFERENT = 0.002  # of the voxels of two copies that were not resampled
 RESAMPLED_SCAN_CORRELATION = 0.97
 COMPARED_POINTS = 200_000
 LEAST_SHARE_COMPARED = 0.5  # of the smaller scan
@@ -73,28 +75,35 @@ def same_scan(first: Volume, second: Volume) -> bool:
 
     Two patients can share a grid, so only the images can tell.
     """
-    small, large = sorted((first, second), key=lambda ct: np.prod(ct.grid.shape) * np.prod(ct.grid.spacing))
+    small, large = sorted((first.evened(), second.evened()), key=_space)
     step = max(round((small.array.size / COMPARED_POINTS) ** (1 / 3)), 1)
     values = small.array[::step, ::step, ::step]
     indices = np.indices(values.shape).reshape(3, -1).T * step
-    at = indices if _fills(small.grid, large.grid) and small.grid.shape == large.grid.shape else None
-    if at is None:
-        at = large.grid.to_index(small.grid.to_patient(indices))
+    at = large.grid.to_index(small.grid.to_patient(indices))
     inside = ((at > -0.5) & (at < np.subtract(large.grid.shape, 0.5))).all(axis=1)
     if inside.mean() < LEAST_SHARE_COMPARED:
         return False
     at = at[inside]
-    on_voxels = np.abs(at - np.round(at)).max() < 0.1
-    if on_voxels:
-        others = large.array[tuple(np.round(at).astype(int).T)]
-    else:
-        from scipy.ndimage import map_coordinates
+    ours = _comparable(values.ravel()[inside])
+    same_spacing = np.allclose(small.grid.spacing, large.grid.spacing, rtol=0.01)
+    on_centres = np.abs(at - np.round(at)).max() * min(large.grid.spacing) <= 2 * ROUNDING_MM
+    if same_spacing and on_centres:
+        theirs = _comparable(large.array[tuple(np.round(at).astype(int).T)])
+        return bool(np.mean(np.abs(ours - theirs) > SAME_VALUE_HU) <= MOST_SHARE_DIFFERENT)
+    from scipy.ndimage import map_coordinates
 
-        others = map_coordinates(large.array, at.T, np.float32, order=1, mode="nearest")
-    pair = np.clip(np.array([values.ravel()[inside], others], dtype=float), *COMPARED_HU)
-    if not np.ptp(pair, axis=1).all():
-        return np.array_equal(*pair)
-    return bool(np.corrcoef(pair)[0, 1] >= (SAME_SCAN_CORRELATION if on_voxels else RESAMPLED_SCAN_CORRELATION))
+    theirs = _comparable(map_coordinates(large.array, at.T, np.float32, order=1, mode="nearest"))
+    if not np.ptp(ours) or not np.ptp(theirs):
+        return np.allclose(ours, theirs, atol=SAME_VALUE_HU)
+    return bool(np.corrcoef(ours, theirs)[0, 1] >= RESAMPLED_SCAN_CORRELATION)
+
+
+def _space(ct: Volume) -> float:
+    return float(np.prod(ct.grid.shape) * np.prod(ct.grid.spacing))
+
+
+def _comparable(values: NDArray) -> NDArray[np.float64]:
+    return np.clip(values.astype(float), *COMPARED_HU)
 
 
 def require_same_scan(theirs: Volume, ours: Volume, source: object) -> None:

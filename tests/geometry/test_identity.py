@@ -63,6 +63,12 @@ def test_another_patient_on_the_same_grid_is_not_the_same_scan():
     assert not same_scan(scan(0), scan(1))
 
 
+def test_one_outline_with_other_organs_is_not_the_same_scan():
+    other = scan(0).array.copy()
+    other[3:6, 10:18, 10:18] += 200
+    assert not same_scan(scan(0), Volume(other, GRID))
+
+
 def test_the_same_image_in_another_place_is_not_the_same_scan():
     assert not same_scan(scan(0), scan(0, replace(GRID, origin=(-40, -40, 400))))
 
