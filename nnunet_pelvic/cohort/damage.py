@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from nnunet_pelvic.cohort.tree import Place
-from nnunet_pelvic.dicom.elements import damage
+from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.index import Header
 from nnunet_pelvic.dicom.scan import Scan
 
@@ -46,7 +46,7 @@ def blame_damage(
         if not sum(_blame(header, scan) for scan in suspects):
             unclaimed[header.file.parent].append(header)
     return [
-        str(damage(first.file, first.damage)) + (f" So are {len(rest)} more files beside it." if rest else "")
+        str(first.error()) + (f" So are {len(rest)} more files beside it." if rest else "")
         for first, *rest in unclaimed.values()
     ]
 
@@ -61,21 +61,29 @@ def _pattern(file: Path) -> str:
 def _may_belong(damaged: Header, scan: Scan) -> bool:
     """Whether nothing that is left of a file's header, which may itself be cut short or garbled, speaks against it."""
     uids = (*damaged.series, *damaged.frames)
-    if damaged.kind == "CT" and len(uids) == 2 and all(re.fullmatch(r"[\d.]+", uid) for uid in uids):
+    well_formed = all(re.fullmatch(r"[\d.]+", uid) for uid in uids)
+    numbered_apart = damaged.series_number.isdecimal() and damaged.series_number != scan.header.series_number
+    if damaged.kind == "CT" and damaged.series and well_formed and (damaged.frames or numbered_apart):
         return not scan.header.series  # the series UID is whole, since a later element was read
     if not damaged.study:  # likewise for the patient's ID
         return True
     return scan.header.patient_id == damaged.patient_id or scan.header.study.startswith(damaged.study)
 
 
+def _would_lack(series: CtSeries, damaged: Header) -> bool:
+    if damaged.kind not in ("CT", "") or (damaged.capture and not series.headers[0].capture):
+        return False
+    present = {header.sop_uid for header in series.headers} - {""}
+    if damaged.sop_uid in present:
+        return False  # there is a sound copy
+    return damaged.sop_uid in series.listed or len(series.listed) != len(series.images)
+
+
 def _blame(damaged: Header, scan: Scan) -> bool:
     """Record a damaged file on the part of a scan that would lack it; False if there is no such part."""
-    if damaged.kind in ("CT", "") and (series := scan.series):
-        present = {header.sop_uid for header in series.headers}
-        complete = len(series.listed) == len(series.images) and damaged.sop_uid not in series.listed - present
-        if not complete and damaged.sop_uid not in present - {""}:
-            series.damaged += (damaged,)
-            return True
+    if scan.series and _would_lack(scan.series, damaged):
+        scan.series.damaged += (damaged,)
+        return True
     if damaged.kind == "RTSTRUCT" or (not damaged.kind and not scan.structure_sets):
         scan.structure_sets.append(damaged)
     elif damaged.kind == "RTDOSE":

@@ -11,10 +11,8 @@ from nnunet_pelvic.cohort.link import Linker, common_place, group_by
 from nnunet_pelvic.cohort.names import Found, patient_folder
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.cohort.tree import Place, Tree
-from nnunet_pelvic.dicom.elements import damage
 from nnunet_pelvic.dicom.index import Header, read_header
 from nnunet_pelvic.dicom.scan import Choice, Scan
-from nnunet_pelvic.dicom.structure_set import approval_status
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Volume
@@ -25,7 +23,7 @@ STRAY_SHARE = 0.1
 NO_ID = re.compile(r"\W*|0+|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|no.?id|id|patient.?(id)?|removed|x+", re.I)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, repr=False)
 class DicomCase(CaseSource):
     scan: Scan = field(repr=False)
 
@@ -44,7 +42,10 @@ class DicomCase(CaseSource):
         return self.scan.dose()
 
     def approval(self) -> str:
-        return approval_status(self.scan.structure_set.file) if self.scan.structure_set else ""
+        return self.scan.approval()
+
+    def unreadable(self) -> dict[str, str]:
+        return self.scan.unreadable()
 
     def structure_set_file(self) -> Path | None:
         return self.scan.structure_set.file if self.scan.structure_set else None
@@ -92,7 +93,7 @@ def _relevant(file: Path, given: Header | None, headers: list[Header]) -> list[H
             f"{file} is not DICOM, NIfTI, NRRD, MHA or a zip. Give an export, or the folder that holds it."
         )
     if given.damage:
-        raise damage(file, given.damage)
+        raise given.error()
     if given.kind not in ("CT", "RTSTRUCT"):
         raise InputError(f"{file} is of type {given.kind}, not a CT or a structure set. Give one of those.")
     rivals = (h for h in headers if h.kind == given.kind and h is not given)

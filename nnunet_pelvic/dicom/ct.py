@@ -1,5 +1,6 @@
 """A CT series as one volume."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,33 +10,39 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 
-from nnunet_pelvic.dicom.elements import damage, reading
-from nnunet_pelvic.dicom.images import MAX_SLICES, Image, stored_frames, to_hu
+from nnunet_pelvic.dicom.elements import open_dicom, reading
+from nnunet_pelvic.dicom.gaps import missing_slices
+from nnunet_pelvic.dicom.images import MAX_SLICES, Image, directions, stored_frames, to_hu
 from nnunet_pelvic.dicom.index import Header, read_header
+from nnunet_pelvic.dicom.passes import woven_passes
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.grid import DIRECTION_TOLERANCE, POSITION_TOLERANCE_MM, Grid, triple
+from nnunet_pelvic.geometry.contours import SAME_PLANE_MM
+from nnunet_pelvic.geometry.grid import DIRECTION_TOLERANCE, Grid, triple
+from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM, require_plausible
 from nnunet_pelvic.geometry.volume import Volume
 
-MAX_VOXELS = 2**31
+log = logging.getLogger(__name__)
+
 MAX_SHIFT = 0.25  # in pixels: how far a slice may lie beside the stack
-WIDE_GAP = 1.5  # times the narrowest gap
 AXIAL = 0.75  # the least cosine between the slice normal and the patient's long axis
 
 
-def _normal(image: Image) -> NDArray[np.float64]:
-    return np.cross(image.orientation[:3], image.orientation[3:])
+def _heights(images: Iterable[Image], normal: NDArray) -> NDArray[np.float64]:
+    return np.array([image.position for image in images]) @ normal
 
 
 def _hu(image: Image) -> NDArray:
-    return to_hu(stored_frames(image.file, image.storage)[image.frame or 0], image)
+    (stored,) = stored_frames(image.file, image.storage, [image.frame or 0])
+    return to_hu(stored, image)
 
 
 def _is_reformat(image: Image) -> bool:
     """Whether it is soundly described, but coronal or sagittal."""
     a, b, c, d, e, f = image.orientation
-    return abs(a * e - b * d) < AXIAL and abs(a * a + b * b + c * c - 1) + abs(d * d + e * e + f * f - 1) < 0.01
+    sound = abs(a * a + b * b + c * c - 1) + abs(d * d + e * e + f * f - 1) < 0.01
+    return sound and abs(a * e - b * d) < AXIAL
 
 
 @dataclass(eq=False)
@@ -54,6 +61,9 @@ class CtSeries:
     listed: frozenset[str] = frozenset()
     keep: object = None
 
+    def __repr__(self) -> str:
+        return f"CtSeries({len(self.headers)} files in {str(self.headers[0].file.parent)!r})"
+
     @classmethod
     def from_files(cls, files: Iterable[Path]) -> Self:
         """The series that these files make up. Use `cohort.find.find_cases` on a folder that may hold others."""
@@ -63,7 +73,7 @@ class CtSeries:
         sound = [header for _, header in headers if header and not header.damage]
         broken = tuple(header for _, header in headers if header and header.damage)
         if broken and not sound:
-            raise damage(broken[0].file, broken[0].damage)
+            raise broken[0].error()
         if (count := len({header.series for header in sound})) != 1:
             raise InputError(f"The files belong to {count} CT series. Give the files of one.")
         return cls(sound, broken)
@@ -85,8 +95,17 @@ class CtSeries:
     @cached_property
     def images(self) -> tuple[Image, ...]:
         """Its axial slices in no order, without copies, and unchecked."""
-        unique = {(i.sop_uid, i.frame, i.position, i.orientation): i for h in self.headers[::-1] for i in h.images}
-        return tuple(image for image in unique.values() if not _is_reformat(image))
+        unique = {
+            (i.sop_uid or i.file, i.frame, i.position, i.orientation): i for h in self.headers[::-1] for i in h.images
+        }
+        axial = [image for image in unique.values() if not _is_reformat(image)]
+        in_hu = {image.position for image in axial if not image.unit}
+        return tuple(image for image in axial if not image.unit or image.position not in in_hu)
+
+    @property
+    def unit(self) -> str:
+        """What its slices say that their values are; empty for HU."""
+        return next((image.unit for image in self.images if image.unit), "")
 
     @cached_property
     def grid(self) -> Grid:
@@ -113,56 +132,88 @@ class CtSeries:
         """One slice's attributes, without pixels."""
         file = self.images[0].file if self.images else self.headers[0].file
         with reading(file):
-            return dcmread(file, force=True, stop_before_pixels=True)
+            return open_dicom(file, pixels=False)
 
     def volume(self) -> Volume:
         """The CT in HU on `grid`: int16 if that is exact, else float32. It is read anew on each call."""
         images, stored_grid = self._stack
-        if unit := next((image.unit for image in images if image.unit), ""):
-            raise self._refusal(f"is a map in {unit}, not an image in Hounsfield units", "Export the planning CT")
+        if self.unit:
+            raise self._refusal(f"is a map in {self.unit}, not an image in Hounsfield units", "Export the planning CT")
         slices = defaultdict(list)
         for index, image in enumerate(images):
             slices[image.file].append(index)
         order, flips = stored_grid.reorientation()
         array = np.empty(self.grid.shape, np.int16)
         for file, indices in slices.items():
-            frames = stored_frames(file, images[indices[0]].storage)
-            for index in indices:
-                hu = to_hu(frames[images[index].frame or 0], images[index])
+            frames = stored_frames(file, images[indices[0]].storage, [images[index].frame or 0 for index in indices])
+            for index, stored in zip(indices, frames, strict=True):
+                hu = to_hu(stored, images[index])
                 array = array.astype(np.result_type(array, hu), copy=False)
                 array[index] = np.flip(hu[None].transpose(order), flips)[0]
         return Volume(array, self.grid)
 
+    @property
+    def _name(self) -> str:
+        return f"The CT of {self.headers[0].file}"
+
     def _refusal(self, cause: str, remedy: str) -> InputError:
-        return InputError(f"The CT of {self.headers[0].file} {cause}. {remedy}.")
+        return InputError(f"{self._name} {cause}. {remedy}.")
 
     @cached_property
     def _stack(self) -> tuple[list[Image], Grid]:
         """The slices from the feet to the head, and their grid with rows and columns as stored."""
-        if self.damaged:
-            raise damage(self.damaged[0].file, f"{self.damaged[0].damage}; the CT would lack a slice")
-        if not self.images:
-            raise self._refusal("has coronal or sagittal slices", "Export the axial series")
-        first = self.images[0]
-        if len(self.images) > MAX_SLICES or len(self.images) * np.prod(first.storage.shape) > MAX_VOXELS:
-            raise self._refusal(f"is past the limit of {MAX_SLICES:,} slices or 2^31 voxels", "Export a part of it")
+        self._require_usable()
+        self._require_one_frame()
         self._require_alike()
-        normal = _normal(first) * np.sign(_normal(first)[2]) / np.linalg.norm(_normal(first))
-        images = self._one_on_each_plane(sorted(self.images, key=lambda image: normal @ image.position), normal)
+        one_slice = self._slice_grid(self.images[0])
+        require_plausible(one_slice, self._name)  # before any pixel is read
+        normal = np.array(one_slice.axes[0])
+        images = sorted(self.images, key=lambda image: normal @ image.position)
+        images = self._one_pass(images, normal)
+        images = self._one_on_each_plane(images, normal)
         if len(images) < 2:
             raise self._refusal("has only one slice", "Export the whole series")
-        offsets = np.array([image.position for image in images]) - images[0].position
-        planes = offsets @ normal
-        shifts = np.linalg.norm(offsets - np.outer(planes, normal), axis=1)
-        if shifts.max() > MAX_SHIFT * min(first.spacing):
-            raise self._refusal(
-                f"has a gantry tilt, or slices shifted sideways (by up to {shifts.max():.3g} mm)",
-                "Export it resampled to upright slices, with its structures",
-            )
-        self._require_complete(images, np.diff(planes))
-        axes = triple(normal), triple(first.orientation[3:]), triple(first.orientation[:3])
-        like = Grid((1, *first.storage.shape), triple((1, *first.spacing)), triple(images[0].position), axes)
-        return images, Grid.from_planes(planes, like)
+        heights = _heights(images, normal)
+        self._require_upright(images, normal)
+        if np.ptp(heights) <= MAX_LENGTH_MM:  # beyond that, positions are wrong rather than slices missing
+            self._require_complete(images, heights)
+        grid = Grid.from_planes(heights - heights[0], self._slice_grid(images[0]))
+        require_plausible(grid, self._name)
+        return images, grid
+
+    @staticmethod
+    def _slice_grid(image: Image) -> Grid:
+        with reading(image.file):
+            along_row, along_column = directions(image.orientation, image.storage.shape)
+            normal = np.cross(along_row, along_column)
+            normal *= np.sign(normal[2]) / np.linalg.norm(normal)
+            axes = triple(normal), triple(along_column), triple(along_row)
+            return Grid((1, *image.storage.shape), triple((1, *image.spacing)), triple(image.position), axes)
+
+    def _require_usable(self) -> None:
+        if self.damaged:
+            raise self.damaged[0].error("the CT would lack a slice")
+        if not self.images:
+            raise self._refusal("has coronal or sagittal slices", "Export the axial series")
+        if len(self.images) > MAX_SLICES:
+            raise self._refusal(f"is past the limit of {MAX_SLICES:,} slices", "Export a part of it")
+
+    def _require_one_frame(self) -> None:
+        """Positions in different frames cannot be compared. But a frame for each slice is an anonymiser's work."""
+        files = defaultdict(list)
+        for header in self.headers:
+            if header.frames:
+                files[header.frames].append(header.file)
+        if len(files) < 2:
+            return
+        if all(len(shared) == 1 for shared in files.values()):
+            log.warning("%s names another frame of reference on each slice. It is read as one scan.", self._name)
+            return
+        odd = min(files.values(), key=len)[0]
+        raise self._refusal(
+            f"has slices in {len(files)} frames of reference ({odd.name} differs from the others)",
+            "Export one scan alone, and anonymise all its slices in one run",
+        )
 
     def _require_alike(self) -> None:
         layouts = np.array([(*i.storage.shape, *i.spacing, *i.orientation) for i in self.images])
@@ -172,43 +223,61 @@ class CtSeries:
                 f"has slices that differ in matrix, pixel size or orientation ({self.images[odd.argmax()].file.name})",
                 "Export one reconstruction alone",
             )
-        directions = layouts[0, 4:].reshape(2, 3)
-        if not np.allclose(directions @ directions.T, np.eye(2), atol=DIRECTION_TOLERANCE):
-            raise damage(self.images[0].file, "its rows and columns are not perpendicular unit vectors")
 
-    def _one_on_each_plane(self, images: list[Image], normal: NDArray) -> list[Image]:
-        """Drop slices that were saved again under a new UID, keeping the one that the structure sets know."""
-        kept = images[:1]
-        for image in images[1:]:
-            if normal @ image.position - normal @ kept[-1].position > POSITION_TOLERANCE_MM:
-                kept.append(image)
-            elif not np.array_equal(_hu(image), _hu(kept[-1])):
-                raise self._refusal(
-                    f"has different images at z = {image.position[2]:g} mm, as the phases of a 4D or contrast scan do",
-                    "Export one phase alone",
-                )
-            elif image.sop_uid in self.listed:
-                kept[-1] = image
+    def _one_pass(self, images: list[Image], normal: NDArray) -> list[Image]:
+        """Of acquisitions that overlap, only the one that the structure sets list."""
+        pairs = woven_passes(images, _heights(images, normal))
+        if not pairs:
+            return images
+        unlisted = set()
+        for one in (one for pair in pairs for one in pair):
+            if self.listed.isdisjoint(images[index].sop_uid for index in one):
+                unlisted.update(one)
+        kept = [image for index, image in enumerate(images) if index not in unlisted]
+        woven = {index for pair in pairs for one in pair for index in one}
+        if woven == unlisted or woven_passes(kept, _heights(kept, normal)):
+            lowest = images[min(woven)].position[2]
+            raise self._refusal(
+                f"holds several acquisitions, whose slices lie between each other's from z = {lowest:g} mm",
+                "Export one acquisition alone",
+            )
+        log.warning("%s holds several acquisitions. Only the one that its structure set lists is read.", self._name)
         return kept
 
-    def _require_complete(self, images: list[Image], gaps: NDArray) -> None:
-        """A wide gap is the scanner's own unless the instance numbers or a structure set say that slices are absent."""
-        wide = gaps > WIDE_GAP * gaps.min()
-        present = {image.sop_uid for image in images}
-        if not wide.any() or self.listed == present:
-            return
-        steps = np.abs(np.diff(np.array([image.number for image in images], dtype=float)))
-        numbered = steps[~wide].min() > 0
-        skipped = steps > np.median(steps[~wide]) if numbered else False
-        # Failing that, one wide gap of whole slices is a loss, and a run of equal ones is a coarser part of the scan.
-        alike = np.isclose(gaps[1:], gaps[:-1], rtol=0.1)
-        lone = ~np.append(alike, False) & ~np.append(False, alike)
-        lone &= np.abs(gaps / gaps.min() - np.round(gaps / gaps.min())) < 0.05
-        wide &= skipped | lone & (self.listed > present or not (numbered or images[0].frame is not None))
-        if wide.any():
-            at = int(np.argmax(np.where(wide, gaps, 0)))
+    def _one_on_each_plane(self, images: list[Image], normal: NDArray) -> list[Image]:
+        """Where a plane has several slices: the one that the structure sets list, or else any of identical ones."""
+        starts = np.flatnonzero(np.diff(_heights(images, normal), prepend=-np.inf) > SAME_PLANE_MM)
+        kept = []
+        for start, stop in zip(starts, [*starts[1:], len(images)], strict=True):
+            rivals = images[start:stop]
+            first, *others = [image for image in rivals if image.sop_uid in self.listed] or rivals
+            if any(not np.array_equal(_hu(other), _hu(first)) for other in others):
+                raise self._refusal(
+                    f"has different images at z = {first.position[2]:g} mm, as the phases of a 4D or contrast scan do",
+                    "Export one phase alone",
+                )
+            kept.append(first)
+        if len(kept) < len(images) and self.listed:
+            log.warning("%s has several images on a plane. Those that its structure set lists are read.", self._name)
+        return kept
+
+    def _require_upright(self, images: list[Image], normal: NDArray) -> None:
+        offsets = np.array([image.position for image in images]) - images[0].position
+        sideways = offsets - np.outer(offsets @ normal, normal)
+        shift = np.linalg.norm(sideways, axis=1).max()
+        if shift > MAX_SHIFT * min(images[0].spacing):
             raise self._refusal(
-                f"has missing slices: there is a gap of {gaps[at]:.3g} mm after z = {images[at].position[2]:g} mm, "
-                f"where others are {gaps.min():.3g} mm apart",
-                "Export the whole series again",
+                f"has a gantry tilt, or slices shifted sideways (by up to {shift:.3g} mm)",
+                "Export it resampled to upright slices, with its structures",
             )
+
+    def _require_complete(self, images: list[Image], heights: NDArray) -> None:
+        present = {image.sop_uid for image in images}
+        if self.listed == present:
+            return
+        in_frames = images[0].frame is not None  # no frame gets lost from its file
+        numbers = range(len(images)) if in_frames else [image.number for image in images]
+        thicknesses = [image.thickness for image in images]
+        gap = missing_slices(heights, numbers, thicknesses, more_are_listed=self.listed > present)
+        if gap:
+            raise self._refusal(f"has missing slices: {gap}", "Export the whole series again")

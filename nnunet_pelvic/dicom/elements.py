@@ -1,15 +1,17 @@
 """Opening DICOM files, and reading their values without building a Python object for each number."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset, FileDataset
+from pydicom import Dataset, FileDataset, dcmread, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag, Tag
@@ -20,23 +22,47 @@ UNDEFINED_LENGTH = 0xFFFFFFFF
 ITEM_GROUP = 0xFFFE
 MAGIC = b"DICM"
 PREAMBLE = 128
+# Of group 2 or 8 in little endian, of group 8 in big endian, or the length of a network command that was saved too.
+FIRST_ELEMENT = re.compile(rb"[\x02\x08]\0.\0|\0\x08\0.[A-Z]{2}|\0{4}\x04\0{3}", re.DOTALL)
 
 # A file that ends early is refused by name, so pydicom's own remark would only precede that message.
 warnings.filterwarnings("ignore", "End of file reached before delimiter")
 
 
+class Unreadable(ValueError):
+    """A sound file that cannot be used, so that exporting it again in the same way would not help."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
 def is_dicom(start: bytes) -> bool:
     """Whether a file's first 132 bytes are DICOM's, with the preamble or (as Monaco and XiO write) without."""
-    return start[PREAMBLE:] == MAGIC or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\x00")
+    return start[PREAMBLE:] == MAGIC or FIRST_ELEMENT.match(start) is not None
 
 
-def damage(file: Path, cause: object) -> InputError:
+def open_dicom(file: Path | BinaryIO, *, pixels: bool = True) -> FileDataset:
+    """A file's data set, with the transfer syntax that it is really in, also if it has no file meta information."""
+    dataset = dcmread(file, force=True, stop_before_pixels=not pixels)
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        implicit, little = dataset.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    return dataset
+
+
+def damage(file: Path, cause: object, remedy: str = "") -> InputError:
+    """The message for a file that cannot be used. With a `remedy`, the file is sound."""
+    if remedy:
+        return InputError(f"{file} cannot be used: {cause}. {remedy}.")
     return InputError(f"{file} is damaged or cut short ({cause}). Export it again.")
 
 
 def cause_of(error: Exception) -> str:
     """A parser's complaint as one short printable phrase."""
-    line = next(iter(str(error).splitlines()), type(error).__name__)
+    lines = str(error).splitlines() or [type(error).__name__]
+    line = lines[-1].partition(": ")[2] if lines[0].endswith("plugins:") else lines[0]  # pydicom lists their errors
     return "".join(filter(str.isprintable, line))[:120].rstrip(". ")
 
 
@@ -48,7 +74,7 @@ def reading(file: Path) -> Iterator[None]:
     except (InputError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:
-        raise damage(file, cause_of(error)) from error
+        raise damage(file, cause_of(error), getattr(error, "remedy", "")) from error
 
 
 @cache
@@ -57,10 +83,12 @@ def _tag(keyword: str) -> BaseTag:
 
 
 def raw(dataset: Dataset, keyword: str) -> bytes:
-    """The stored bytes of an element that has not been accessed as an attribute; empty if it is absent."""
+    """The stored bytes of an element, or its text once it has been accessed as an attribute; empty if it is absent."""
     element = dataset.get_item(_tag(keyword))
     if element is None or not element.value:
         return b""
+    if isinstance(element.value, MultiValue):
+        return "\\".join(map(str, element.value)).encode()
     return element.value if isinstance(element.value, bytes) else str(element.value).encode()
 
 
@@ -77,22 +105,39 @@ def text(dataset: Dataset, keyword: str) -> str:
 
 
 def numbers(dataset: Dataset, keyword: str) -> NDArray[np.float64]:
-    """The values of a decimal or integer string, whatever its length and even if it is stored as UN."""
-    text = raw(dataset, keyword).strip(b"\0 \\")
+    """The values of a decimal or integer string of any length, even if it is stored as UN or has decimal commas."""
+    stored = raw(dataset, keyword).strip(b"\0 \\")
     try:
-        values = np.array(text.split(b"\\") if text else [], dtype=float)
+        values = np.array(stored.replace(b",", b".").split(b"\\") if stored else [], dtype=float)
     except ValueError:
         values = np.array([np.nan])
-    if not np.isfinite(values).all():
-        raise ValueError(f"{keyword} holds something other than numbers")
-    return values
+    if np.isfinite(values).all():
+        return values
+    if re.fullmatch(rb"[-+\d.,eE \\]*", stored) and b"," in stored:
+        raise Unreadable(f"{keyword} has commas that are not decimal commas", "Export it with decimal points")
+    raise ValueError(f"{keyword} holds something other than numbers")
 
 
 def number(dataset: Dataset, keyword: str) -> float | None:
-    text = raw(dataset, keyword).strip(b"\0 ")
-    if not text:
+    stored = raw(dataset, keyword).strip(b"\0 ")
+    if not stored:
         return None
-    return float(text) if text.isdigit() else next(iter(numbers(dataset, keyword).tolist()), None)
+    return float(stored) if stored.isdigit() else next(iter(numbers(dataset, keyword).tolist()), None)
+
+
+def optional_number(dataset: Dataset, keyword: str) -> float | None:
+    """A number that nothing depends on, so that a malformed one counts as absent."""
+    try:
+        return number(dataset, keyword)
+    except ValueError:
+        return None
+
+
+def exactly(dataset: Dataset, keyword: str, count: int) -> tuple[float, ...]:
+    values = numbers(dataset, keyword)
+    if len(values) != count:
+        raise ValueError(f"it has no complete {keyword}")
+    return tuple(values.tolist())
 
 
 def items(dataset: Dataset, *keywords: str) -> list[Dataset]:

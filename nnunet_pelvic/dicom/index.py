@@ -1,8 +1,9 @@
 """What each file of an export is and what it refers to, from one pass over its header."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,23 +11,35 @@ from pydicom import Dataset, uid
 from pydicom.config import IGNORE
 from pydicom.filereader import read_partial
 
-from nnunet_pelvic.dicom.elements import PREAMBLE, cause_of, code, is_dicom, items
+from nnunet_pelvic.dicom.elements import PREAMBLE, cause_of, code, damage, is_dicom, items, number, text
 from nnunet_pelvic.dicom.images import PIXEL_DATA, Image, images_of
+from nnunet_pelvic.errors import InputError
 
 ROI_CONTOURS = 0x30060039
 RELATIONSHIP_END = 0x00200053  # just past the UIDs that say where a file belongs
 META_END = 0x00030000
 DEFER_BYTES = 2048
+CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
 KINDS = {
-    uid.CTImageStorage: "CT",
-    uid.EnhancedCTImageStorage: "CT",
-    uid.LegacyConvertedEnhancedCTImageStorage: "CT",
+    **dict.fromkeys(CT_CLASSES, "CT"),
+    uid.SegmentationStorage: "SEG",
+    uid.SurfaceSegmentationStorage: "SEG",
     uid.RTStructureSetStorage: "RTSTRUCT",
     uid.RTDoseStorage: "RTDOSE",
     uid.RTPlanStorage: "RTPLAN",
     uid.RTIonPlanStorage: "RTPLAN",
 }
 OTHER_SCANS = {"MR": "MR", "PT": "PET", "NM": "nuclear medicine", "US": "ultrasound"}
+SCAN_CLASSES = {
+    uid.MRImageStorage: "MR",
+    uid.EnhancedMRImageStorage: "MR",
+    uid.PositronEmissionTomographyImageStorage: "PT",
+}
+PARTS = ("FRACTION", "BEAM", "BRACHY")  # the Dose Summation Types of a part of a plan, over the whole course
+PLACEMENT = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+# Words of Image Type and Photometric Interpretation: what is only to be looked at, and what is computed from a CT.
+PICTURE = re.compile(r"SCREEN.?(SAVE|SHOT)|DOSE.?(REPORT|INFO)|\bPROT(OCOL)?\b|\bVRT\b|RGB|YBR|PALETTE")
+PROCESSED = re.compile(r"\b(VMI|VNC|MAT_\w+|MIP|MINIP|MAXIMUM|MINIMUM|SUBTRACTION)\b")
 
 
 @dataclass(eq=False, slots=True)
@@ -34,21 +47,26 @@ class Header:
     """One DICOM file.
 
     Attributes:
-        kind: CT, RTSTRUCT, RTDOSE, RTPLAN, LOCALIZER or another modality; empty if too little of it is left to say.
+        kind: As `kind_of` gives it, or DVH.
         damage: Why it cannot be used; empty if its header is sound.
+        remedy: What to do about that, where the file is whole.
         label: What users call it: the series description, or the label of a structure set or plan.
         made: Date and time, as text that sorts.
         series: The series that a CT file is part of, or those that a structure set was drawn on.
         references: The slices that a structure set lists, the structure sets of a plan, or the plans of a dose.
         approved: Whether a plan is approved.
-        maker: A structure set's manufacturer and model.
+        groups: The fraction groups of a dose that may be of a part of its plan.
+        drawn_on: The modality of the images that a structure set was drawn on, if it is known not to be CT.
+        capture: Whether it is of another SOP class than CT's, as screen captures and some converted slices are.
+        processed: Whether a slice is a projection or a spectral image, rather than the CT itself.
     """
 
     file: Path
     kind: str = ""
     damage: str = ""
+    remedy: str = ""
     sop_uid: str = ""
-    patient_id: str = field(default="", repr=False)
+    patient_id: str = ""
     study: str = ""
     frames: tuple[str, ...] = ()
     series: tuple[str, ...] = ()
@@ -56,11 +74,21 @@ class Header:
     label: str = ""
     made: str = ""
     position: str = ""
-    sex: str = field(default="", repr=False)
+    sex: str = ""
     approved: bool = False
     references: frozenset[str] = frozenset()
-    maker: str = ""
+    groups: frozenset[float] = frozenset()
+    drawn_on: str = ""
+    capture: bool = False
+    processed: bool = False
     images: tuple[Image, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Header({str(self.file)!r}, {self.kind!r})"
+
+    def error(self, consequence: str = "") -> InputError:
+        """The message for its `damage`."""
+        return damage(self.file, f"{self.damage}; {consequence}" if consequence else self.damage, self.remedy)
 
 
 def read_header(file: Path) -> Header | None:
@@ -77,6 +105,7 @@ def read_header(file: Path) -> Header | None:
                 _describe(header, dataset)
             except Exception as error:
                 header.damage = cause_of(error)
+                header.remedy = getattr(error, "remedy", "")
                 _salvage(header, stream)
     except OSError as error:
         header.damage = error.strerror or cause_of(error)
@@ -101,17 +130,41 @@ def _uids(datasets: list[Dataset], keyword: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(value for dataset in datasets if (value := code(dataset, keyword))))
 
 
+def _classes(dataset: Dataset) -> tuple[uid.UID, uid.UID]:
+    """A file states its SOP class twice, and either may be garbled."""
+    meta = getattr(dataset, "file_meta", Dataset())
+    return uid.UID(code(meta, "MediaStorageSOPClassUID"), IGNORE), uid.UID(code(dataset, "SOPClassUID"), IGNORE)
+
+
+def kind_of(dataset: Dataset) -> str:
+    """CT for a slice of one; RTSTRUCT, RTDOSE, RTPLAN, SEG, LOCALIZER, PICTURE, another modality, or OT.
+
+    Empty if too little of the data set is left to say.
+    """
+    outer, inner = _classes(dataset)
+    modality = code(dataset, "Modality")
+    image_type = code(dataset, "ImageType")
+    kind = KINDS.get(outer) or KINDS.get(inner)
+    if "LOCALIZER" in image_type:
+        return "LOCALIZER"
+    if modality in OTHER_SCANS:
+        return modality
+    if "CT" in (kind, modality) and PICTURE.search(f"{image_type} {code(dataset, 'PhotometricInterpretation')}"):
+        return "PICTURE"
+    if kind:
+        return kind
+    if modality == "CT" and (outer or inner):  # a converted slice, a screen capture or a dose report
+        return "CT" if all(keyword in dataset for keyword in PLACEMENT) else "PICTURE"
+    if modality.isalnum():
+        return modality
+    return "OT" if outer and (outer == inner or outer.keyword) else ""
+
+
 def _identify(header: Header, dataset: Dataset) -> None:
     meta = getattr(dataset, "file_meta", Dataset())
-    classes = code(meta, "MediaStorageSOPClassUID"), code(dataset, "SOPClassUID")
-    stated = next((KINDS[uid.UID(c)] for c in classes if c in KINDS), "")
-    modality = code(dataset, "Modality")
-    if modality in OTHER_SCANS or (not stated and modality.isalnum()):
-        # A scanner's dose report has modality CT too, but no place in the patient.
-        stated = "OT" if modality == "CT" and "ImagePositionPatient" not in dataset and any(classes) else modality
-    elif not stated and classes[0] and (classes[0] == classes[1] or uid.UID(classes[0], IGNORE).keyword):
-        stated = "OT"
-    header.kind = header.kind or ("LOCALIZER" if "LOCALIZER" in code(dataset, "ImageType") else stated)
+    header.kind = header.kind or kind_of(dataset)
+    known = {sop_class for sop_class in _classes(dataset) if sop_class.keyword}
+    header.capture = bool(known) and known.isdisjoint(CT_CLASSES)
     header.sop_uid = header.sop_uid or code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
     header.patient_id = header.patient_id or code(dataset, "PatientID")
     header.sex = header.sex or code(dataset, "PatientSex").upper()
@@ -128,22 +181,32 @@ def _describe(header: Header, dataset: Dataset) -> None:
     if header.kind == "CT":
         header.label = code(dataset, "SeriesDescription")
         if not header.label.isascii() or "\x1b" in header.label:
-            header.label = str(dataset.SeriesDescription)
-        header.series_number, header.position = code(dataset, "SeriesNumber"), code(dataset, "PatientPosition")
+            header.label = text(dataset, "SeriesDescription")
+        header.series_number = code(dataset, "SeriesNumber")
+        header.position = code(dataset, "PatientPosition")
+        header.processed = PROCESSED.search(code(dataset, "ImageType")) is not None
         header.made = (code(dataset, "SeriesDate") or code(dataset, "StudyDate")) + code(dataset, "SeriesTime")
         header.images = images_of(header.file, dataset, header.file.stat().st_size)
     elif header.kind == "RTSTRUCT":
         _describe_structure_set(header, dataset)
     elif header.kind == "RTPLAN":
-        header.label = str(dataset.get("RTPlanLabel") or "")
+        header.label = text(dataset, "RTPlanLabel")
         header.approved = code(dataset, "ApprovalStatus") == "APPROVED"
         header.references = _references(items(dataset, "ReferencedStructureSetSequence"))
     elif header.kind == "RTDOSE":
         header.references = _references(items(dataset, "ReferencedRTPlanSequence"))
+        header.groups = _fraction_groups(dataset)
         if "Rows" not in dataset and "DVHSequence" in dataset:
             header.kind = "DVH"
         elif "DoseSummationType" not in dataset and "Rows" not in dataset:
             raise ValueError("it ends before its dose grid")
+
+
+def _fraction_groups(dose: Dataset) -> frozenset[float]:
+    """Those that an RTDOSE names. One of a part of its plan that names none is of the first."""
+    groups = items(dose, "ReferencedRTPlanSequence", "ReferencedFractionGroupSequence")
+    named = frozenset(number(group, "ReferencedFractionGroupNumber") or 1 for group in groups)
+    return named or frozenset([1] if code(dose, "DoseSummationType").upper() in PARTS else [])
 
 
 def _references(datasets: list[Dataset]) -> frozenset[str]:
@@ -157,9 +220,11 @@ def _describe_structure_set(header: Header, dataset: Dataset) -> None:
         _uids(rois, "ReferencedFrameOfReferenceUID") or _uids(frames, "FrameOfReferenceUID") or header.frames
     )
     header.series = _uids(series, "SeriesInstanceUID")
-    header.references = _references([image for item in series for image in items(item, "ContourImageSequence")])
-    header.label = str(dataset.get("StructureSetLabel") or "")
+    images = [image for item in series for image in items(item, "ContourImageSequence")]
+    header.references = _references(images)
+    classes = {SCAN_CLASSES.get(uid.UID(name, IGNORE), "") for name in _uids(images, "ReferencedSOPClassUID")}
+    header.drawn_on = min(classes, default="")
+    header.label = text(dataset, "StructureSetLabel")
     header.made = code(dataset, "StructureSetDate") + code(dataset, "StructureSetTime")
-    header.maker = f"{code(dataset, 'Manufacturer')} {code(dataset, 'ManufacturerModelName')}"
     if "StructureSetROISequence" not in dataset:
         raise ValueError("it has no list of ROIs")

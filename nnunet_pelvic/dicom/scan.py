@@ -2,21 +2,17 @@
 
 import filecmp
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-import numpy as np
-
 from nnunet_pelvic.case import Structure
-from nnunet_pelvic.dicom.ct import WIDE_GAP, CtSeries
-from nnunet_pelvic.dicom.elements import damage
+from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.index import Header
-from nnunet_pelvic.dicom.structure_set import approval_status, read_structures
-from nnunet_pelvic.errors import InputError, name_some
-from nnunet_pelvic.geometry.contours import Contours, locate
-from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.dicom.placement import another_scan, on_one_stack, on_scan, refers_to
+from nnunet_pelvic.dicom.structure_set import StructureSet, read_structure_set
+from nnunet_pelvic.errors import InputError, name_some, spoken
 from nnunet_pelvic.geometry.volume import Volume
 
 log = logging.getLogger(__name__)
@@ -48,23 +44,6 @@ def describe(header: Header) -> str:
     return f"{name} ({header.label!r})" if header.label else name
 
 
-def refers_to(structure_set: Header, series: CtSeries) -> bool:
-    """Whether a structure set names this series, or any of its slices."""
-    return series.uid in structure_set.series or any(h.sop_uid in structure_set.references for h in series.headers)
-
-
-def lies_on_slices(structures: tuple[Structure, ...], grid: Grid) -> bool:
-    """Whether the contours within the scan lie on its slices, and not just on every second or third."""
-    slices: set[int] = set()
-    for structure in structures:
-        if isinstance(structure.shape, Contours):
-            nearest, on_slice, within = locate(structure.shape.planes(grid)[0], grid)
-            if not on_slice[within].all():
-                return False
-            slices.update(nearest[within].tolist())
-    return len(slices) in (1, 2) or 1 in np.diff(sorted(slices))
-
-
 @dataclass(eq=False)
 class Scan:
     """A CT series, or what is left of one in an export without images.
@@ -84,6 +63,8 @@ class Scan:
     foreign_doses: list[Header] = field(default_factory=list)
     plans: dict[str, Header] = field(default_factory=dict)
     choice: Choice = Choice()
+    _approval: str | None = field(default=None, init=False)  # these two are kept from reading the structures
+    _unreadable: dict[str, str] | None = field(default=None, init=False)
 
     @property
     def header(self) -> Header:
@@ -99,12 +80,19 @@ class Scan:
     def frame_of_reference(self) -> str | None:
         return self.header.frames[0] if len(self.header.frames) == 1 else None
 
+    @property
+    def frames(self) -> list[str]:
+        """Its frame of reference, and those that its structure sets give the same slices after an anonymiser."""
+        return list(dict.fromkeys(h.frames[0] for h in (self.header, *self.structure_sets) if len(h.frames) == 1))
+
     @cached_property
     def structure_set(self) -> Header | None:
         """The one in use: the user's choice, else by `_precedence`. None if the scan has none."""
         candidates = _without_copies(self.structure_sets)
-        if candidates and (wanted := self.choice.structure_set):
-            if not (named := [header for header in candidates if answers_to(header, wanted)]):
+        wanted = self.choice.structure_set
+        if candidates and wanted:
+            named = [header for header in candidates if answers_to(header, wanted)]
+            if not named:
                 raise InputError(
                     f"No structure set in {candidates[0].file.parent} answers to {wanted!r}. "
                     f"Choose from {name_some(map(describe, candidates))}."
@@ -112,7 +100,7 @@ class Scan:
             candidates = named
         for header in candidates:
             if header.damage:
-                raise damage(header.file, header.damage)
+                raise header.error()
         if len(candidates) < 2:
             return next(iter(candidates), None)
         ranks = {header: self._precedence(header) for header in candidates}
@@ -124,89 +112,68 @@ class Scan:
                 f"date: {name_some(map(describe, candidates))}. Choose one with --structure-set, or remove the others."
             )
         others = name_some(map(describe, [second, *rest]))
-        log.warning("Using %s, as it is %s, and not %s. Choose with --structure-set.", best.file, reason, others)
+        log.warning(
+            spoken("Using %s, as it is %s, and not %s. Choose with --structure-set."), best.file, reason, others
+        )
         return best
 
     def _precedence(self, header: Header) -> dict[str, object]:
-        approval = approval_status(header.file)
+        found = self.read(header)
         return {
-            "not rejected": approval != "REJECTED",
-            "approved": approval == "APPROVED",
-            "not this program's own output": "nnunet-pelvic" not in header.maker,
+            "not rejected": found.approval != "REJECTED",
+            "the one with organs": found.has_organs,
+            "the one with volumes": found.has_volumes,
+            "approved": found.approval == "APPROVED",
+            "not this program's own output": not any(structure.ours for structure in found.structures),
             "the one that refers to this CT": self.series is not None and refers_to(header, self.series),
             "the one that a plan uses": any(header.sop_uid in plan.references for plan in self.plans.values()),
             "the newest": header.made,
         }
 
+    def read(self, header: Header) -> StructureSet:
+        """One of its structure sets, unchecked. Of ROIs in several frames, those of the CT are read, or of the dose."""
+        frames = (frame for file in (self.header, *self.doses) if file.kind != "RTSTRUCT" for frame in file.frames)
+        return read_structure_set(header.file, *frames)
+
     def structures(self) -> tuple[Structure, ...]:
         """The structures of `structure_set`, checked against the CT; none if the export has no structure set."""
-        if (header := self.structure_set) is None:
-            if self.foreign:
-                framed = self.frame_of_reference in self.foreign[0].frames
-                differs = "patient or series" if framed else "frame of reference and series"
-                raise self._another_scan(self.foreign[0], f"it names another {differs}")
+        header = self.structure_set
+        if header is None and self.foreign:
+            framed = self.frame_of_reference in self.foreign[0].frames
+            differs = "patient or series" if framed else "frame of reference and series"
+            raise another_scan(self.foreign[0], self.header, f"it names another {differs}")
+        if header is None:
             return ()
-        structures = read_structures(header.file, frame_of_reference=self.frame_of_reference)
-        if self.series:
-            self._check(header, structures, self.series)
-        return structures
+        found = self.read(header)
+        self._approval = found.approval
+        found = on_scan(found, header, self.series) if self.series else on_one_stack(found)
+        found.announce()
+        self._unreadable = found.unreadable
+        return found.structures
 
-    def _another_scan(self, header: Header, evidence: str) -> InputError:
-        return InputError(
-            f"The structure set {header.file} belongs to another scan than the CT in {self.header.file.parent}: "
-            f"{evidence}. Export it together with the CT that it was drawn on."
-        )
+    def approval(self) -> str:
+        if self._approval is None and self.structure_set:
+            self._approval = self.read(self.structure_set).approval
+        return self._approval or ""
 
-    def _check(self, header: Header, structures: tuple[Structure, ...], series: CtSeries) -> None:
-        grid = series.grid
-        gaps = np.diff(grid.planes)
-        beyond, between, inside = [], [], False
-        for structure in structures:
-            if not isinstance(structure.shape, Contours) or structure.shape.empty:
-                continue
-            try:
-                planes = structure.shape.planes(grid)[0]
-            except InputError as error:
-                raise InputError(f"{header.file}, ROI {structure.name!r}: {error}") from error
-            _, on_slice, within = locate(planes, grid)
-            inside |= bool(within.any())
-            if not within.all():
-                beyond.append(structure.name)
-            if (astray := planes[within & ~on_slice]).size:
-                between.append(structure.name)
-                if gaps[np.searchsorted(grid.planes[1:-1], astray)].max() > WIDE_GAP * gaps.min():
-                    raise InputError(
-                        f"The CT in {series.files[0].parent} has missing slices: {structure.name!r} of "
-                        f"{header.file.name} has contours in a gap between them. Export the whole series again."
-                    )
-        if beyond and not inside:
-            raise self._another_scan(header, "none of its contours lies within this CT")
-        if inside:
-            self._check_identity(header, series, fits=lies_on_slices(structures, grid), between=bool(between))
-        if beyond:
-            log.warning("%s: cut off at the end of the CT: %s.", header.file, name_some(beyond))
-        if between:
-            log.warning(
-                "%s: drawn between slices, which take the nearest contour: %s.", header.file, name_some(between)
-            )
-
-    def _check_identity(self, header: Header, series: CtSeries, *, fits: bool, between: bool) -> None:
-        """Where the UIDs leave doubt, the contours have to lie on the slices."""
-        same_frame = not series.frame_of_reference or not header.frames or series.frame_of_reference in header.frames
-        if not (refers_to(header, series) and same_frame):
-            differs = "series" if same_frame else "frame of reference"
-            if not fits:
-                raise self._another_scan(header, f"it names another {differs}, and was not drawn on these slices")
-            log.warning("%s does not name the CT's %s. It is used, as all else fits.", header.file, differs)
-        elif not fits and not between:
-            if header.references and header.references.isdisjoint(series.sop_uids):
-                raise self._another_scan(header, "it was drawn on other slices, which lie further apart")
-            log.warning("%s: no two neighbouring slices have contours; those between stay empty.", header.file)
+    def unreadable(self) -> dict[str, str]:
+        """The ROIs that `structures` leaves out, with the cause."""
+        if self._unreadable is None:
+            self.structures()
+        return dict(self._unreadable or {})
 
     def dose(self) -> Volume | None:
         """The dose of the user's plan, else of the only plan, else of the only approved one."""
         from nnunet_pelvic.dicom.dose import read_dose
 
+        files = self.dose_files
+        stated = [frame for frame in self.frames if any(frame in header.frames for header in files)]
+        frame = next(iter(stated or self.frames), None)
+        return read_dose([header.file for header in files], frame_of_reference=frame) if files else None
+
+    @cached_property
+    def dose_files(self) -> list[Header]:
+        """The doses that `dose` chooses from, with their plan."""
         if self.foreign_doses and not self.doses:
             raise InputError(
                 f"{self.foreign_doses[0].file} belongs to another scan: its frame of reference is not this one's. "
@@ -216,28 +183,35 @@ class Scan:
         for dose in self.doses:
             by_plan[dose.references].append(dose)
         groups = [[*doses, *(self.plans[uid] for uid in key if uid in self.plans)] for key, doses in by_plan.items()]
-        if groups and (wanted := self.choice.plan):
-            named = [[h for h in group if answers_to(h, wanted)] for group in groups]
-            if not any(named):
-                choices = name_some(describe(group[-1]) for group in groups)
-                raise InputError(
-                    f"No plan in {self.doses[0].file.parent} answers to {wanted!r}. Choose from {choices}."
-                )
-            groups = [
-                [h for h in group if h in hits or h.kind == "RTPLAN" or hits[-1].kind == "RTPLAN"]
-                for group, hits in zip(groups, named, strict=True)
-                if hits
-            ]
+        if groups and self.choice.plan:
+            groups = self._named(groups, self.choice.plan)
         for header in (header for group in groups for header in group if header.damage):
-            raise damage(header.file, header.damage)
+            raise header.error()
         if len(groups) > 1:
             groups = [self._only_approved(groups)]
         files = _without_copies([header for group in groups for header in group])
-        if twins := [h.file for h in files if h.sop_uid and sum(h.sop_uid == other.sop_uid for other in files) > 1]:
+        uids = Counter(header.sop_uid for header in files)
+        twins = [header.file for header in files if header.sop_uid and uids[header.sop_uid] > 1]
+        if twins:
             raise InputError(
                 f"{name_some(twins)} differ but share a UID. Choose one with --plan, or remove the others."
             )
-        return read_dose([h.file for h in files], frame_of_reference=self.frame_of_reference) if files else None
+        return files
+
+    def _named(self, groups: list[list[Header]], wanted: str) -> list[list[Header]]:
+        """All of a plan that answers to the name; or the doses that do, with their plan."""
+        named = []
+        for group in groups:
+            plans = [header for header in group if header.kind == "RTPLAN"]
+            hits = [header for header in group if answers_to(header, wanted)]
+            if any(header in plans for header in hits):
+                named.append(group)
+            elif hits:
+                named.append(hits + plans)
+        if not named:
+            choices = name_some(describe(group[-1]) for group in groups)
+            raise InputError(f"No plan in {self.doses[0].file.parent} answers to {wanted!r}. Choose from {choices}.")
+        return named
 
     def _only_approved(self, groups: list[list[Header]]) -> list[Header]:
         approved = [group for group in groups if any(header.approved for header in group)]
@@ -246,7 +220,7 @@ class Scan:
                 f"{self.doses[0].file.parent} holds the doses of several plans for one CT: "
                 f"{name_some(describe(group[-1]) for group in groups)}. Choose one with --plan, or remove the others."
             )
-        log.warning("Using the dose of %s, the only approved plan. Choose with --plan.", approved[0][-1].file)
+        log.warning(spoken("Using the dose of %s, the only approved plan. Choose with --plan."), approved[0][-1].file)
         return approved[0]
 
 

@@ -1,81 +1,191 @@
 """Reading the structures of an RTSTRUCT."""
 
 import logging
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 
 from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.dicom.authorship import PRODUCT, authorship
 from nnunet_pelvic.dicom.elements import (
     PREAMBLE,
+    cause_of,
     code,
     is_dicom,
     items,
-    number,
     numbers,
+    open_dicom,
+    optional_number,
     raw,
     reading,
     require_whole,
     text,
 )
+from nnunet_pelvic.dicom.outlines import outlines, points_of
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.contours import Contours
 
 log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 2**30
 MAX_POINTS = 20_000_000
-MAX_COORDINATE_MM = 1e5
-CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
-NOT_CLOSED = ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
+# What a simulator or a planning system adds to a structure set before anyone has drawn in it.
+AUTOMATIC_KINDS = ("EXTERNAL", "SUPPORT", "MARKER", "ISOCENTER", "FIXATION")
+AUTOMATIC_NAMES = re.compile(r"body|external|skin|patient|outline|outer ?contour|(couch|table).*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class StructureSet:
+    """What an RTSTRUCT holds for one scan.
+
+    Attributes:
+        structures: Its sound ROIs, as `read_structures` gives them.
+        unreadable: The names of the faulty ones, with the cause.
+        approval: APPROVED, UNAPPROVED, REJECTED, or empty.
+        orphans: How many contours belong to no ROI.
+        anchors: For each ROI's first contour, the UID of the image that it says it is on, and a point.
+    """
+
+    file: Path
+    structures: tuple[Structure, ...]
+    unreadable: dict[str, str]
+    approval: str
+    orphans: int
+    anchors: dict[str, tuple[str, NDArray[np.float64]]]
+
+    @property
+    def has_volumes(self) -> bool:
+        return bool(self.unreadable) or any(not structure.shape.empty for structure in self.structures)
+
+    @property
+    def has_organs(self) -> bool:
+        """Whether it holds a volume other than the body outline, the couch and markers."""
+        drawn = [s.name for s in self.structures if not s.shape.empty and s.kind not in AUTOMATIC_KINDS]
+        return any(not AUTOMATIC_NAMES.fullmatch(name) for name in (*drawn, *self.unreadable))
+
+    def announce(self) -> None:
+        """Name what was left out. Raises `InputError` if that is every ROI with contours."""
+        faults = [f"{self.file}, ROI {name!r}, cannot be read: {cause}" for name, cause in self.unreadable.items()]
+        if faults and all(structure.shape.empty for structure in self.structures):
+            raise InputError(f"{faults[0]}. No other ROI has contours that can. Correct it, and export it again.")
+        for fault in faults:
+            log.warning("%s. It is left out.", fault)
+        if self.orphans:
+            log.warning("%s: %d contours belong to no ROI, and are left out.", self.file, self.orphans)
+        if not self.has_volumes:
+            log.warning("%s holds no ROI with a volume.", self.file)
 
 
 def read_structures(file: Path | str, *, frame_of_reference: str | None = None) -> tuple[Structure, ...]:
     """The ROIs of an RTSTRUCT in the order of its list, each as `Contours`.
 
-    An ROI without contours comes back empty. One that holds only points or open lines is no volume, and is left out.
+    An ROI without contours comes back empty. One that holds only points or a line is no volume, and is left out. So is
+    a faulty one, with a warning.
 
     Args:
         file: The RTSTRUCT.
         frame_of_reference: Whose ROIs to read, if the file has ROIs in several frames.
     """
-    file = Path(file)
+    found = read_structure_set(Path(file), frame_of_reference or "")
+    found.announce()
+    return found.structures
+
+
+def read_structure_set(file: Path, *frames: str) -> StructureSet:
+    """As `read_structures`, with all that is known of the set, and without a word. `frames` are in order of choice."""
     with reading(file):
         dataset = _open(file)
-        rois = {number(roi, "ROINumber"): roi for roi in items(dataset, "StructureSetROISequence")}
-        if None in rois or len(rois) != len(items(dataset, "StructureSetROISequence")):
-            raise ValueError("its ROIs do not each have a number of their own")
-        drawn: defaultdict[float | None, list[Dataset]] = defaultdict(list)
-        for item in items(dataset, "ROIContourSequence"):
+        rois = items(dataset, "StructureSetROISequence")
+        keys = [optional_number(roi, "ROINumber") for roi in rois]
+        drawn = _by_roi(dataset, "ROIContourSequence")
+        observed = _by_roi(dataset, "RTROIObservationsSequence")
+        contours = _whole_contours(file, drawn)
+        numbering = _numbering_faults(keys, contours)
+        elsewhere = _in_other_frames(file, rois, frames)
+
+        structures, unreadable, anchors = [], {}, {}
+        for roi, key, author in zip(rois, keys, authorship(dataset), strict=True):
+            name = text(roi, "ROIName") or f"ROI {code(roi, 'ROINumber')}"
+            try:
+                if code(roi, "ReferencedFrameOfReferenceUID") in elsewhere:
+                    raise ValueError("it was drawn on another scan, in another frame of reference")
+                if key in numbering:
+                    raise ValueError(numbering[key])
+                shape = outlines(contours.get(key, []))
+            except ValueError as error:
+                unreadable[name] = cause_of(error)
+                continue
+            if shape is None:
+                continue
+            observation = observed[key][-1] if observed[key] else Dataset()
+            kind = code(observation, "RTROIInterpretedType") or "ORGAN"
+            structures.append(Structure(name, shape, _color(drawn[key]), kind, _fma(observation), **vars(author)))
+            if not shape.empty and code(contours[key][0], "ContourGeometricType").startswith("CLOSED"):
+                anchors[name] = _anchor(contours[key][0])
+        for structure in structures:
+            if structure.name in unreadable and not structure.shape.empty:  # this one stands for the organ
+                unreadable[f"{structure.name} (another of that name)"] = unreadable.pop(structure.name)
+        orphans = sum(len(contours[key]) for key in contours.keys() - keys)
+        return StructureSet(
+            file, tuple(structures), unreadable, code(dataset, "ApprovalStatus").upper(), orphans, anchors
+        )
+
+
+def _anchor(contour: Dataset) -> tuple[str, NDArray[np.float64]]:
+    images = items(contour, "ContourImageSequence")
+    return code(images[0], "ReferencedSOPInstanceUID") if len(images) == 1 else "", points_of(contour)[:1]
+
+
+def _by_roi(dataset: Dataset, sequence: str) -> defaultdict[float | None, list[Dataset]]:
+    found = defaultdict(list)
+    for item in items(dataset, sequence):
+        found[optional_number(item, "ReferencedROINumber")].append(item)
+    return found
+
+
+def _whole_contours(file: Path, drawn: dict[float | None, list[Dataset]]) -> dict[float | None, list[Dataset]]:
+    """Each ROI's contours. Where one item runs into the next, nothing in the file can be trusted."""
+    contours: dict[float | None, list[Dataset]] = {key: [] for key in drawn}
+    coordinates = 0
+    for key, group in drawn.items():
+        for item in group:
             require_whole(item)
-            drawn[number(item, "ReferencedROINumber")].append(item)
-        if any(items(item, "ContourSequence") for key in drawn.keys() - rois.keys() for item in drawn[key]):
-            raise ValueError("it has contours that belong to no ROI")
-        _limit_points(file, items(dataset, "ROIContourSequence", "ContourSequence"))
-        notes = {number(item, "ReferencedROINumber"): item for item in items(dataset, "RTROIObservationsSequence")}
-
-        authors = dict(zip(rois, authorship(dataset), strict=True))
-        structures = []
-        for key, roi in _in_one_frame(file, rois, frame_of_reference).items():
-            name, note = _name(roi), notes.get(key, Dataset())
-            contours = [contour for item in drawn[key] for contour in items(item, "ContourSequence")]
-            polygons = _polygons(contours, name)
-            if polygons or not contours:
-                kind = code(note, "RTROIInterpretedType") or "ORGAN"
-                structures.append(
-                    Structure(name, Contours(polygons), _color(drawn[key]), kind, _fma(note), **vars(authors[key]))
-                )
-        return tuple(structures)
+            contours[key] += items(item, "ContourSequence")
+        for contour in contours[key]:
+            require_whole(contour)
+            coordinates += raw(contour, "ContourData").count(b"\\") + 1
+    if coordinates > 3 * MAX_POINTS:
+        raise InputError(f"{file} is past the limit of {MAX_POINTS:,} contour points. Export fewer structures.")
+    return contours
 
 
-def approval_status(file: Path) -> str:
-    """APPROVED, UNAPPROVED, REJECTED, or empty. It stands at the file's very end."""
-    with reading(file):
-        return code(_open(file), "ApprovalStatus")
+def _numbering_faults(keys: list[float | None], contours: dict[float | None, list[Dataset]]) -> dict[float | None, str]:
+    """The ROI numbers that do not lead to their own contours and no others, with the cause."""
+    counts = Counter(keys)
+    orphans = any(drawn and (key is None or key not in counts) for key, drawn in contours.items())
+    faults: dict[float | None, str] = {}
+    for key, count in counts.items():
+        if key is None:
+            faults[key] = "it has no ROI Number"
+        elif count > 1 and contours.get(key):
+            faults[key] = "another ROI has its number, so their contours cannot be told apart"
+        elif orphans and key not in contours:
+            faults[key] = "no contours bear its number, and some bear the number of no ROI"
+    return faults
+
+
+def _in_other_frames(file: Path, rois: list[Dataset], frames: tuple[str, ...]) -> set[str]:
+    named = {code(roi, "ReferencedFrameOfReferenceUID") for roi in rois} - {""}
+    if len(named) < 2:
+        return set()
+    frame = next((frame for frame in frames if frame in named), None)
+    if frame is None:
+        raise InputError(f"{file} has ROIs in {len(named)} frames of reference. Export those of one scan alone.")
+    return named - {frame}
 
 
 def is_our_structure_set(file: Path) -> bool:
@@ -94,56 +204,14 @@ def _open(file: Path) -> Dataset:
     with file.open("rb") as stream:
         if not is_dicom(stream.read(PREAMBLE + 4)):
             raise InputError(f"{file} is not a DICOM file. Give an RTSTRUCT.")
-    dataset = dcmread(file, force=True, stop_before_pixels=True)
+    dataset = open_dicom(file, pixels=False)
     require_whole(dataset)
-    if "StructureSetROISequence" not in dataset and (modality := code(dataset, "Modality")) not in ("", "RTSTRUCT"):
+    modality = code(dataset, "Modality")
+    if "StructureSetROISequence" not in dataset and modality not in ("", "RTSTRUCT"):
         raise InputError(f"{file} is of modality {modality!r}, not a structure set. Give an RTSTRUCT.")
     if "ROIContourSequence" not in dataset:
         raise ValueError("it has no ROI Contour Sequence")
     return dataset
-
-
-def _limit_points(file: Path, contours: list[Dataset]) -> None:
-    if sum(raw(contour, "ContourData").count(b"\\") + 1 for contour in contours) > 3 * MAX_POINTS:
-        raise InputError(f"{file} is past the limit of {MAX_POINTS:,} contour points. Export fewer structures.")
-
-
-def _in_one_frame(file: Path, rois: dict[float | None, Dataset], frame: str | None) -> dict[float | None, Dataset]:
-    frames = {key: code(roi, "ReferencedFrameOfReferenceUID") for key, roi in rois.items()}
-    named = set(frames.values()) - {""}
-    if len(named) < 2:
-        return rois
-    if frame not in named:
-        raise InputError(f"{file} has ROIs in {len(named)} frames of reference. Export those of one scan alone.")
-    others = [key for key in rois if frames[key] not in (frame, "")]
-    log.warning("%s: left out, as drawn on another scan: %s.", file, ", ".join(_name(rois[key]) for key in others))
-    return {key: roi for key, roi in rois.items() if key not in others}
-
-
-def _name(roi: Dataset) -> str:
-    return text(roi, "ROIName") or f"ROI {code(roi, 'ROINumber')}"
-
-
-def _polygons(contours: list[Dataset], name: str) -> tuple[NDArray[np.float64], ...]:
-    polygons: dict[object, NDArray[np.float64]] = {}
-    for index, contour in enumerate(contours):
-        require_whole(contour)
-        kind = code(contour, "ContourGeometricType").upper()
-        if kind in NOT_CLOSED:
-            continue
-        values, declared = numbers(contour, "ContourData"), number(contour, "NumberOfContourPoints")
-        if declared == 0 == values.size:
-            continue
-        if kind not in CLOSED:
-            raise ValueError(f"a contour of {name!r} has the unknown type {kind[:20]!r}")
-        if values.size % 3 or declared not in (None, values.size // 3) or not values.size:
-            raise ValueError(f"a contour of {name!r} has {values.size} coordinates for {declared or 0:.0f} points")
-        if np.abs(values).max() > MAX_COORDINATE_MM:
-            raise ValueError(f"a contour of {name!r} lies more than 100 m from the origin")
-        if values.size >= 9:
-            # A contour that was exported twice is not its own hole, unless the file asks for XOR.
-            polygons[values.tobytes() if kind == "CLOSED_PLANAR" else index] = values.reshape(-1, 3)
-    return tuple(polygons.values())
 
 
 def _color(drawn: list[Dataset]) -> Color | None:

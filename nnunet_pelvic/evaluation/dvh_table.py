@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnunet_pelvic.case import Structure
+from nnunet_pelvic.cohort.with_dose import DosedCase, read_with_dose
+from nnunet_pelvic.dicom.scan import Choice
 from nnunet_pelvic.errors import InputError, name_some
-from nnunet_pelvic.evaluation.dvh import compute_dvh, dvh_row, parse_indices
-from nnunet_pelvic.evaluation.dvh.inputs import Drawing, open_dose, open_structures
+from nnunet_pelvic.evaluation.dvh import Dvh, Index, compute_dvh, dvh_row, parse_indices
 from nnunet_pelvic.evaluation.dvh.reference import cross_check, find_reference, read_reference_dvhs
-from nnunet_pelvic.files import require_free
-from nnunet_pelvic.geometry.contours import Contours
+from nnunet_pelvic.files import has_columns, output_file
+from nnunet_pelvic.geometry.contours import Contours, grid_of_contours
 from nnunet_pelvic.geometry.grid import Grid, shape3, triple
+from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM
 from nnunet_pelvic.tables import write_table
 from nnunet_pelvic.work import each
 
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 UNION_PIXELS = 700  # across the parts of a union
+
+Row = dict[str, str | float | None]
 
 
 def dvh_table(
@@ -38,7 +43,7 @@ def dvh_table(
     plan: str | None = None,
     dose_unit: str | None = None,
     overwrite: bool = False,
-) -> list[dict[str, str | float | None]]:
+) -> list[Row]:
     """A row of DVH indices for each structure that has a volume. No CT is needed.
 
     Args:
@@ -53,61 +58,86 @@ def dvh_table(
         dose_unit: ``Gy`` or ``cGy``, for a dose image.
     """
     wanted = parse_indices(indices)
-    if output is not None:
-        require_free(Path(output), overwrite=overwrite)
-    drawing = open_structures(Path(structures), structure_set)
-    volume = open_dose(Path(dose), drawing, plan=plan, unit=dose_unit)
-    references = {}
-    if compare is not None:
-        references = read_reference_dvhs(Path(compare), drawing.header.file if drawing.header.kind else None)
-    if empty := [structure.name for structure in drawing.structures if structure.shape.empty]:
-        log.info("Empty, and left out: %s.", name_some(empty, 20))
-    chosen = [(s, s.name) for s in drawing.structures if not s.shape.empty]
-    if protocol is not None:
-        chosen = _under_protocol(drawing, protocol)
-    if not chosen:
-        raise InputError(f"{structures} holds no structure with a volume{' that the protocol knows' * bool(protocol)}.")
+    source = Path(structures)
+    case = read_with_dose(source, Path(dose), Choice(structure_set=structure_set, plan=plan), dose_unit)
+    if output is None:
+        return _rows(case, source, protocol, wanted, compare)
+    inputs = [source, compare, *case.files]
+    with output_file(output, _is_our_table, inputs=inputs, overwrite=overwrite) as partial:
+        rows = _rows(case, source, protocol, wanted, compare)
+        write_table(partial, rows)
+    return rows
 
-    rows = []
+
+def _is_our_table(file: Path) -> bool:
+    """The table of `evaluate` has these columns too, and names its cases."""
+    return has_columns("structure", "volume_cc", "dmean_gy", "coverage_pct")(file) and not has_columns("case")(file)
+
+
+def _rows(
+    case: DosedCase,
+    source: Path,
+    protocol: "Protocol | Path | str | None",
+    wanted: tuple[Index, ...],
+    compare: Path | str | None,
+) -> list[Row]:
+    references = {} if compare is None else read_reference_dvhs(Path(compare), case.structure_set)
+    empty = [structure.name for structure in case.structures if structure.shape.empty]
+    if empty:
+        log.info("Empty, and left out: %s.", name_some(empty, 20))
+    chosen = [(s, s.name) for s in case.structures if not s.shape.empty]
+    if protocol is not None:
+        chosen = _under_protocol(case, protocol)
+    if not chosen:
+        raise InputError(f"{source} holds no structure with a volume{' that the protocol knows' * bool(protocol)}.")
+
+    found = []
     for (structure, roi), dvh in each(
-        lambda pair: compute_dvh(pair[0], volume, scan=drawing.scan, others=drawing.structures),
-        chosen,
-        "Computing DVHs",
+        lambda pair: compute_dvh(pair[0], case.dose, scan=case.scan, others=case.structures), chosen, "Computing DVHs"
     ):
         if isinstance(dvh, InputError):
             raise dvh
         if dvh.volume_cc == 0:
             log.info("Enclosing no area, and left out: %s.", structure.name)
-            continue
-        rows.append(row := dvh_row(structure.name, dvh, wanted))
+        else:
+            found.append((structure.name, roi, dvh))
+    if all(dvh.coverage_pct in (0, None) for _, _, dvh in found):
+        raise InputError(
+            f"No structure of {source} has a volume inside the dose grid. Check that they and the dose are of one "
+            "scan, and that an image has kept its origin and direction."
+        )
+    for name, _, dvh in found:
+        if dvh.note:
+            log.warning("%s: %s.", name, dvh.note.rstrip("."))
+    if protocol is None:
+        found += [
+            (name, name, Dvh.without_dose(None, None, f"cannot be read: {cause}"))
+            for name, cause in case.unreadable.items()
+        ]
+
+    rows = []
+    for name, roi, dvh in found:
+        row = dvh_row(name, replace(dvh, remark=". ".join(filter(None, (dvh.remark, case.assumption)))), wanted)
         if protocol is not None:
             row["roi"] = roi
         if compare is not None:
             row |= cross_check(dvh, find_reference(roi, references), wanted)
-    if all(row["coverage_pct"] in (0, None) for row in rows):
-        raise InputError(
-            f"No structure of {structures} has a volume inside the dose grid of {dose}. Check that they are of one "
-            "scan, and that an image has kept its origin and direction."
-        )
+        rows.append(row)
     if compare is not None and all(row["tps_volume_cc"] is row["tps_dmean_gy"] is None for row in rows):
         raise InputError(f"{compare} has no DVH of these structures, but of {name_some(references)}. Give this plan's.")
-    for row in rows:
-        if row["note"]:
-            log.warning("%s: %s.", row["structure"], str(row["note"]).rstrip("."))
-    if differing := [row["structure"] for row in rows if row.get("tps_agrees") == "no"]:
+    differing = [row["structure"] for row in rows if row.get("tps_agrees") == "no"]
+    if differing:
         log.warning("Differing from the planning system's DVH: %s.", name_some(differing, 20))
-    if output is not None:
-        write_table(Path(output), rows, overwrite=overwrite)
     return rows
 
 
-def _under_protocol(drawing: Drawing, name_or_path: "Protocol | Path | str") -> list[tuple[Structure, str]]:
+def _under_protocol(case: DosedCase, name_or_path: "Protocol | Path | str") -> list[tuple[Structure, str]]:
     """The protocol's structures, each with the ROI that it is; a union that was built from its parts has none."""
     from nnunet_pelvic.structures.loading import load_protocol
     from nnunet_pelvic.structures.matching import match_structures, protocol_masks
 
     protocol = load_protocol(name_or_path)
-    matches = match_structures(drawing.structures, protocol)
+    matches = match_structures(case.structures, protocol)
     found = {name: (Structure(name, roi.shape), roi.name) for name, roi in matches.chosen.items()}
     unions = [
         spec.name for spec in protocol.structures if not matches.chosen.keys().isdisjoint(protocol.parts(spec.name))
@@ -116,7 +146,7 @@ def _under_protocol(drawing: Drawing, name_or_path: "Protocol | Path | str") -> 
     if unions:
         members = {name for union in unions for name in (union, *protocol.parts(union))}
         rois = [roi for name, roi in matches.chosen.items() if name in members]
-        built = protocol_masks(rois, protocol, drawing.scan or _grid_around(rois, drawing))
+        built = protocol_masks(rois, protocol, case.scan or _grid_around(rois, case))
         notes += built.notes
         for name in unions:
             if name in built.masks:
@@ -128,14 +158,14 @@ def _under_protocol(drawing: Drawing, name_or_path: "Protocol | Path | str") -> 
     return [found[spec.name] for spec in protocol.structures if spec.name in found]
 
 
-def _grid_around(rois: list[Structure], drawing: Drawing) -> Grid:
-    """Fine pixels around these contours, on the closest slices that the structure set uses."""
-    points = np.concatenate([p for roi in rois if isinstance(roi.shape, Contours) for p in roi.shape.polygons])
-    low, size = points.min(axis=0), np.ptp(points, axis=0)[::-1]
-    axial = Grid((1, 1, 1), (1, 1, 1))
-    stacks = (s.shape.planes(axial)[0] for s in drawing.structures if isinstance(s.shape, Contours))
-    gap = min((np.median(np.diff(planes)) for planes in stacks if len(planes) > 1), default=None)
-    if gap is None:
-        raise InputError(f"{drawing.header.file} does not show its slice thickness. Give the folder with its CT.")
-    spacing = np.array([gap, *[max(size[1:].max(), 1) / UNION_PIXELS] * 2])
-    return Grid(shape3(np.round(size / spacing) + 1), triple(spacing), triple(low))
+def _grid_around(rois: list[Structure], case: DosedCase) -> Grid:
+    """Fine pixels around these contours, on the slices that the structure set uses."""
+    shapes = [s.shape for s in case.structures if isinstance(s.shape, Contours)]
+    parts = [roi.shape for roi in rois if isinstance(roi.shape, Contours) and not roi.shape.empty]
+    points = np.concatenate([polygon for shape in parts for polygon in shape.polygons])[:, ::-1]
+    size = np.ptp(points, axis=0)
+    if size.max() > MAX_LENGTH_MM:
+        raise InputError(f"The parts of a union in {case.structure_set} lie {size.max():g} mm apart. Correct them.")
+    pixel = max(size[1:].max(), 1) / UNION_PIXELS
+    spacing = np.array([grid_of_contours(shapes, pixel).spacing[0], pixel, pixel])
+    return Grid(shape3(np.round(size / spacing) + 1), triple(spacing), triple(points.min(axis=0)[::-1]))

@@ -1,17 +1,21 @@
 """Closed planar contours, and the voxels inside them."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, triple
 from nnunet_pelvic.geometry.volume import Mask
 
 SAME_PLANE_MM = 0.06  # positions are often rounded to 0.1 mm
 ON_SLICE = 0.1  # in slices: a contour this near a slice was drawn on it
 FLAT = 0.25  # in slices: how far a contour may lean out of the slice plane
+FLAT_MM = 0.5  # the same, where there are no slices
 MAX_SLAB_MM = 10.0  # contours further apart than this are separate pieces, not coarse slices
 TIE = 1e-6  # in voxels: a centre this near an edge lies on it
 MAX_CROSSINGS = 50_000_000  # of edges with voxel rows; a body outline on 2,000 slices has 4 million
@@ -23,9 +27,27 @@ class Contours:
 
     polygons: tuple[NDArray[np.float64], ...]
 
+    def __repr__(self) -> str:
+        return f"Contours({len(self.polygons)} polygons)"
+
     @property
     def empty(self) -> bool:
         return not self.polygons
+
+    def axes(self) -> NDArray[np.float64]:
+        """Unit vectors across the contours' planes, down their columns and along their rows."""
+        heights = np.concatenate(self.polygons)[:, 2]
+        starts = np.cumsum([0, *map(len, self.polygons[:-1])])
+        if (np.maximum.reduceat(heights, starts) - np.minimum.reduceat(heights, starts)).max() < SAME_PLANE_MM:
+            return np.array(CANONICAL_AXES)
+        areas = (np.cross(p - p[0], np.roll(p, -1, axis=0) - p[0]).sum(axis=0) for p in self.polygons)
+        normal = max(areas, key=np.linalg.norm)
+        if not normal.any():
+            return np.array(CANONICAL_AXES)
+        normal *= np.sign(normal[np.abs(normal).argmax()]) / np.linalg.norm(normal)
+        down = np.cross(normal, np.eye(3)[np.abs(normal).argmin()])
+        down /= np.linalg.norm(down)
+        return np.array([normal, down, np.cross(down, normal)])
 
     def planes(self, grid: Grid) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """The planes that hold contours, in increasing mm from `grid`'s first slice, and each polygon's plane."""
@@ -71,6 +93,35 @@ class Contours:
             spread[slices - slices[0]] = layers[layer_of_slice]
             layers = spread
         return Mask.from_array(layers, grid, (slices[0], *corner))
+
+
+def plane_through_origin(axes: Iterable[Iterable[float]] = CANONICAL_AXES) -> Grid:
+    """What to give `Contours.planes` where there is no scan."""
+    across, down, along = (triple(list(axis)) for axis in axes)
+    return Grid((1, 1, 1), (FLAT_MM / FLAT, 1, 1), axes=(across, down, along))
+
+
+def distinct_planes(heights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """These heights in order, each plane once."""
+    heights = np.sort(heights)
+    return heights[np.diff(heights, prepend=-np.inf) > SAME_PLANE_MM]
+
+
+def grid_of_contours(shapes: Iterable[Contours], pixel_mm: float) -> Grid:
+    """The slices that these axial contours were drawn on, and those that they skip; each is a single pixel."""
+    drawn = [shape for shape in shapes if not shape.empty]
+    stacks = []
+    for shape in drawn:
+        with suppress(InputError):  # one that is not axial says nothing of the slices
+            stacks.append(shape.planes(plane_through_origin())[0])
+    planes = distinct_planes(np.concatenate([np.zeros(0), *stacks]))
+    if len(planes) < 2:
+        raise InputError("All contours lie on one plane, so the slice thickness is unknown. Export the CT with them.")
+    step = np.quantile(np.diff(planes), 0.5, method="lower")
+    between = [np.linspace(a, b, max(round((b - a) / step), 1), endpoint=False) for a, b in pairwise(planes)]
+    x, y, _ = np.floor(drawn[0].polygons[0][0]) + pixel_mm / 2
+    pixel = Grid((1, 1, 1), (1.0, pixel_mm, pixel_mm), (x, y, 0.0))
+    return Grid.from_planes(np.concatenate([*between, planes[-1:]]), pixel)
 
 
 def locate(planes: NDArray, grid: Grid) -> tuple[NDArray[np.intp], NDArray[np.bool_], NDArray[np.bool_]]:

@@ -11,7 +11,7 @@ MAX_VOXELS = 2**30  # 4,096 slices of 512 x 512
 MAX_VOXELS_ALONG_AXIS = 8192
 MIN_SPACING_MM = 0.05
 MAX_SPACING_MM = 25.0
-MAX_GAP_MM = 100.0  # between two unevenly spaced slices
+MAX_GAP_MM = 100.0  # between two slices
 MAX_WIDTH_MM = 2000.0
 MAX_LENGTH_MM = 5000.0
 MAX_SPACE_M3 = 2.5
@@ -36,10 +36,9 @@ def _excess(grid: Grid) -> str | None:
         size = " x ".join(map(str, grid.shape[::-1]))
         return f"{size} voxels, where the limit is {MAX_VOXELS:,} in all and {MAX_VOXELS_ALONG_AXIS:,} along one axis"
     for name, spacing in zip(("slices", "rows", "columns"), grid.spacing, strict=True):
-        if not MIN_SPACING_MM <= spacing <= MAX_SPACING_MM:
-            return (
-                f"its {name} are {spacing:g} mm apart, where the limits are {MIN_SPACING_MM} and {MAX_SPACING_MM:g} mm"
-            )
+        most = MAX_GAP_MM if name == "slices" else MAX_SPACING_MM  # phantoms are scanned in a few far slices
+        if not MIN_SPACING_MM <= spacing <= most:
+            return f"its {name} are {spacing:g} mm apart, where the limits are {MIN_SPACING_MM} and {most:g} mm"
     gap = np.diff(grid.planes).max(initial=0)
     if gap > MAX_GAP_MM:
         return f"two neighbouring slices are {gap:g} mm apart, where the limit is {MAX_GAP_MM:g} mm"

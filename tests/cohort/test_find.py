@@ -99,7 +99,7 @@ def test_of_two_reconstructions_the_contoured_or_else_the_longer_is_taken(export
     export.save(tmp_path, export.structure_set(), ct=False)
     cohort = find_cases(tmp_path)
     assert [case.series_uid for case in cohort.cases] == [export.series]
-    assert "'Thin'" in cohort.problems[0] and "--series" in cohort.problems[0]
+    assert "'Thin'" in cohort.problems[0] and "series=" in cohort.problems[0]
     assert [case.series_uid for case in find_cases(tmp_path, series="thin").cases] == [thin.series]
 
 

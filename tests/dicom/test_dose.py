@@ -6,7 +6,8 @@ import pydicom
 import pytest
 from pydicom import Dataset, uid
 
-from nnunet_pelvic.dicom.dose import dose_grid, read_dose
+from nnunet_pelvic.dicom.dose import read_dose
+from nnunet_pelvic.dicom.dose_grid import dose_grid
 from nnunet_pelvic.errors import InputError
 
 POSITIONS = {

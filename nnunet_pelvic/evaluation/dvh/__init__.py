@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.ndimage import map_coordinates
 
 from nnunet_pelvic.case import Structure
@@ -17,6 +18,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 __all__ = ["Dvh", "Index", "compute_dvh", "compute_dvhs", "dvh_row", "parse_indices"]
 
 ROUNDING = 1e-6  # relative: a dose of exactly 50 Gy, stored in single precision, still counts towards V50Gy
+BINS_A_DECADE = 9000
 
 
 def compute_dvhs(structures: Sequence[Structure], dose: Volume, *, scan: Grid | None = None) -> list[Dvh]:
@@ -61,6 +63,18 @@ def _peak(solid: Solid, dose: Volume, sampled: float) -> float:
     return float(max(sampled, dose.array[box][*inside.T].max(initial=0)))
 
 
+def _bin_of(gray: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Bins are 0.001 Gy wide below 10 Gy, and ten times wider in each decade above, however hot the hottest voxel."""
+    decade = np.log10(np.maximum(gray, 1)).astype(int)
+    return (gray * (1000 / 10.0 ** np.arange(decade.max() + 1))[decade]).astype(int) + BINS_A_DECADE * decade
+
+
+def _bin_edges(count: int) -> NDArray[np.float64]:
+    bins = np.arange(count)
+    decade = np.maximum(bins - 1000, 0) // BINS_A_DECADE
+    return (bins - BINS_A_DECADE * decade) * 10.0**decade / 1000
+
+
 def _histogram(solid: Solid, volume_cc: float, dose: Volume, remark: str) -> Dvh:
     batches, total = [], 0.0
     for points, weights in solid.points(float(np.prod(dose.grid.spacing)) / 1000):
@@ -76,9 +90,8 @@ def _histogram(solid: Solid, volume_cc: float, dose: Volume, remark: str) -> Dvh
     if not len(gray):
         return Dvh.without_dose(volume_cc, 0, "outside the dose grid")
     gray, cc = np.maximum(gray, 0), cc * (volume_cc / total)
-    bins_a_gray = 1000 if gray.max() < 10 else 100 if gray.max() < 1000 else 1
-    differential = np.append(np.bincount((gray * (bins_a_gray * (1 + ROUNDING))).astype(int), cc), 0)
+    differential = np.append(np.bincount(_bin_of(gray * (1 + ROUNDING)), cc), 0)
     cumulative = differential[::-1].cumsum()[::-1]
     coverage = min(100.0, round(100 * float(cumulative[0]) / volume_cc, 6))
     statistics = float(np.average(gray, weights=cc)), float(gray.min()), _peak(solid, dose, gray.max())
-    return Dvh(np.arange(len(cumulative)) / bins_a_gray, cumulative, volume_cc, coverage, *statistics, remark)
+    return Dvh(_bin_edges(len(cumulative)), cumulative, volume_cc, coverage, *statistics, remark)

@@ -6,14 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.contours import FLAT, MAX_CROSSINGS, MAX_SLAB_MM, SAME_PLANE_MM, Contours
-from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, shape3, triple
+from nnunet_pelvic.geometry.contours import (
+    FLAT_MM,
+    MAX_CROSSINGS,
+    MAX_SLAB_MM,
+    SAME_PLANE_MM,
+    Contours,
+    distinct_planes,
+    plane_through_origin,
+)
+from nnunet_pelvic.geometry.grid import Grid, shape3, triple
 from nnunet_pelvic.geometry.volume import Mask
 
 USUAL_CELLS, MAX_CELLS = 120_000, 1_000_000  # in the box around a structure
 FINEST_CELL_MM = 0.05
 LINES_A_CELL = 8
-FLAT_MM = 0.5
 THICKEST_SLICE_MM = MAX_SLAB_MM + SAME_PLANE_MM
 
 
@@ -77,25 +84,6 @@ def mask_sections(mask: Mask, coarsest_mm: float) -> Sections:
     return Sections(cover, _border(cover), grid, np.diff(used) == 1, mask.grid.thicknesses[slices])
 
 
-def _axes(contours: Contours) -> NDArray[np.float64]:
-    """Unit vectors across the contours' planes, down their columns and along their rows."""
-    if all(np.ptp(polygon[:, 2]) < SAME_PLANE_MM for polygon in contours.polygons):
-        return np.array(CANONICAL_AXES)
-    areas = (np.cross(p - p[0], np.roll(p, -1, axis=0) - p[0]).sum(axis=0) for p in contours.polygons)
-    normal = max(areas, key=np.linalg.norm)
-    if not normal.any():
-        return np.array(CANONICAL_AXES)
-    normal *= np.sign(normal[np.abs(normal).argmax()]) / np.linalg.norm(normal)
-    down = np.cross(normal, np.eye(3)[np.abs(normal).argmin()])
-    down /= np.linalg.norm(down)
-    return np.array([normal, down, np.cross(down, normal)])
-
-
-def _distinct(heights: NDArray[np.float64]) -> NDArray[np.float64]:
-    heights = np.sort(heights)
-    return heights[np.diff(heights, prepend=-np.inf) > SAME_PLANE_MM]
-
-
 def _lie_on(planes: NDArray, stack: NDArray) -> bool:
     """Whether those of `planes` that are within the range of `stack` were drawn on the same slices."""
     within = planes[(planes > stack[0] - SAME_PLANE_MM) & (planes < stack[-1] + SAME_PLANE_MM)]
@@ -111,7 +99,7 @@ def _slicing(planes: NDArray, others: list[NDArray]) -> tuple[NDArray[np.bool_],
     if not medians:
         return None
     gaps, usual = np.diff(planes), sorted(medians)[(len(medians) - 1) // 2]
-    known = _distinct(np.concatenate([planes, *related]))
+    known = distinct_planes(np.concatenate([planes, *related]))
     steps = np.pad(np.diff(known), 1)
     # A wide step is a thick slice if a step beside it is as wide; otherwise nothing was drawn there.
     beside = np.minimum(1.5 * np.maximum(steps[:-2], steps[2:]), THICKEST_SLICE_MM)
@@ -130,7 +118,7 @@ def _rough_planes(contours: Contours, normal: NDArray) -> NDArray[np.float64]:
     firsts, middles = (
         np.array([p[len(p) * i // 2] for p in contours.polygons]).reshape(-1, 3) @ normal for i in (0, 1)
     )
-    return _distinct(firsts) if np.abs(firsts - middles).max(initial=0) < FLAT_MM else np.empty(0)
+    return distinct_planes(firsts) if np.abs(firsts - middles).max(initial=0) < FLAT_MM else np.empty(0)
 
 
 def contour_sections(
@@ -140,9 +128,9 @@ def contour_sections(
 
     Slice positions come from `scan`, the CT's grid, or else from the `others` of the same structure set.
     """
-    axes = _axes(contours)
-    a, b, c = map(triple, axes)
-    planes, plane_of_polygon = contours.planes(Grid((1, 1, 1), (FLAT_MM / FLAT, 1, 1), axes=(a, b, c)))
+    axes = contours.axes()
+    level = plane_through_origin(axes)
+    planes, plane_of_polygon = contours.planes(level)
     if scan is not None and scan.shape[0] > 1 and abs(axes[0] @ scan.axes[0]) > 0.9999:
         stacks = [np.sort(axes[0] @ scan.origin + scan.planes * (axes[0] @ scan.axes[0]))]
     else:
@@ -158,7 +146,7 @@ def contour_sections(
     shape = (len(planes), int(counts[0]) + 2, int(counts[1]) + 3)
     lengths = np.array([len(polygon) for polygon in contours.polygons])
     cover, outline = _cover((points - low) / cell + 1, lengths, plane_of_polygon.repeat(lengths), shape)
-    first = Grid((1, *shape[1:]), triple([1, *cell]), triple([0, *(low - cell / 2)] @ axes), (a, b, c))
+    first = Grid((1, *shape[1:]), triple([1, *cell]), triple([0, *(low - cell / 2)] @ axes), level.axes)
     return Sections(cover, outline, Grid.from_planes(planes, first), joined, thickness), slicing is None
 
 

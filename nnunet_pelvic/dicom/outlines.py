@@ -1,0 +1,65 @@
+"""The closed outlines of one ROI, from the items of its Contour Sequence."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset
+
+from nnunet_pelvic.dicom.elements import code, exactly, numbers, optional_number, raw
+from nnunet_pelvic.geometry.contours import Contours
+from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM, MAX_OFFSET_MM
+from nnunet_pelvic.geometry.repeats import without_repeats
+
+# Contour Geometric Types, without what separates their words.
+CLOSED = ("CLOSEDPLANAR", "INTERPOLATEDPLANAR", "")
+XOR = "CLOSEDPLANARXOR"
+OPEN = "OPENPLANAR"
+NO_AREA = ("POINT", "OPENNONPLANAR")
+
+
+def outlines(contours: list[Dataset]) -> Contours | None:
+    """None if there are only marks, such as points. Raises `ValueError` with the cause if the ROI is faulty."""
+    kinds = [re.sub("[ _]", "", code(contour, "ContourGeometricType").upper()) for contour in contours]
+    plain, exclusive, lines = [], [], []
+    for contour, kind in zip(contours, kinds, strict=True):
+        if kind in NO_AREA:
+            continue
+        if kind not in (*CLOSED, XOR, OPEN):
+            raise ValueError(f"a contour has the type {code(contour, 'ContourGeometricType')[:20]!r}")
+        points = points_of(contour)
+        if len(points) < 3:
+            continue
+        if kind == XOR:
+            exclusive.append(points)  # here a repeat is meant to cancel
+        elif kind == OPEN and not np.array_equal(points[0], points[-1]):
+            lines.append(points)
+        else:
+            plain.append(points)
+    if len(lines) > 1 or (lines and (plain or exclusive)):
+        raise ValueError(f"{len(lines)} of its contours are open lines, which enclose nothing")
+    if plain or exclusive:
+        _require_within_limits(np.concatenate(plain + exclusive))
+        return Contours((*without_repeats(plain), *exclusive))
+    return None if any(raw(contour, "ContourData") for contour in contours) else Contours(())
+
+
+def points_of(contour: Dataset) -> NDArray[np.float64]:
+    values = numbers(contour, "ContourData")
+    declared = optional_number(contour, "NumberOfContourPoints") or 0
+    count = values.size // 3
+    points_lost = declared > count + (count >= 3)  # some programs count a closing point that they do not write
+    if values.size % 3 or points_lost:
+        raise ValueError(f"a contour has {values.size} coordinates for {declared:.0f} points")
+    points = values.reshape(-1, 3)
+    if raw(contour, "ContourOffsetVector").strip():  # retired; it leads from the points to the middle of their slab
+        return points + exactly(contour, "ContourOffsetVector", 3)
+    return points
+
+
+def _require_within_limits(points: NDArray[np.float64]) -> None:
+    if np.abs(points).max() > MAX_OFFSET_MM:
+        raise ValueError(f"a contour lies more than {MAX_OFFSET_MM / 1000:g} m from the origin")
+    span = max(np.ptp(coordinates) for coordinates in points.T)
+    if span > MAX_LENGTH_MM:
+        raise ValueError(f"its contours span {span:g} mm, where the limit is {MAX_LENGTH_MM:g} mm")
