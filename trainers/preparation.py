@@ -10,7 +10,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import write_json
+from nnunet_pelvic.files import new_file, write_json
 from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.model.plans import CONFIGURATION, PLANS_FILE, Plans, read_json
@@ -19,7 +19,7 @@ from nnunet_pelvic.model.recipe import Size
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.plans.planner import PelvicPlanner
 from nnunet_pelvic.plans.survey import refined_codes, survey_dataset
-from nnunet_pelvic.plugin.preprocessor import PelvicPreprocessor, Stamp, preprocessing_lock
+from nnunet_pelvic.plugin.preprocessor import STAMP_FILE, PelvicPreprocessor, Stamp, preprocessing_lock
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.work import MAX_WORKERS, every
@@ -128,13 +128,22 @@ class Dataset:
         """Save the plans, and make the data of each configuration unless this release made it from the same."""
         with preprocessing_lock(self.preprocessed):
             write_json(self.preprocessed / f"{plans.plans_name}.json", plans.to_dict())
+            self._copy_labels()
             for name in plans.configurations:
                 _preprocess_unless_current(plans, name)
-            (self.preprocessed / LABELS).mkdir(exist_ok=True)
-            for labels in (self.raw / "labelsTr").iterdir():
-                copy = self.preprocessed / LABELS / labels.name
-                if not copy.exists() or copy.read_bytes() != labels.read_bytes():  # another fold may be reading it
-                    shutil.copyfile(labels, copy)
+
+    def _copy_labels(self) -> None:
+        """For validation. If one was edited since it was copied, no data that was made before is current."""
+        (self.preprocessed / LABELS).mkdir(exist_ok=True)
+        for labels in (self.raw / "labelsTr").glob("*.nii.gz"):
+            copy = self.preprocessed / LABELS / labels.name
+            if copy.exists() and copy.read_bytes() == labels.read_bytes():
+                continue
+            if copy.exists():
+                for stamp in self.preprocessed.glob(f"*/{STAMP_FILE}"):
+                    stamp.unlink()
+            with new_file(copy, overwrite=True) as partial:
+                shutil.copyfile(labels, partial)
 
 
 def ensure_preprocessed(plans: Plans, name: str) -> None:

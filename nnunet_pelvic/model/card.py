@@ -72,6 +72,7 @@ def _cohort(model: Model, manifest: Manifest, info: DatasetInfo) -> list[str]:
     lines = [
         f"{len(cases)} CT scans, with voxels from {_by(finest)} to {_by(coarsest)} mm.",
         f"Patient positions: {_counts(case.position for case in cases)}.",
+        f"Sex: {_counts(case.sex for case in cases)}.",
     ]
     origin = model.coarse.info.plans.ours
     if origin.derived_from:

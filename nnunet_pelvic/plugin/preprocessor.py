@@ -30,6 +30,7 @@ from nnunet_pelvic.work import cores, every
 log = logging.getLogger(__name__)
 
 DATA_VERSION = 2  # raised whenever the preprocessor or the reader would make other data of the same images
+STAMP_FILE = "made-from/plans.json"  # in a folder of its own, since nnU-Net tells the data's format by its endings
 
 
 @contextmanager
@@ -53,8 +54,7 @@ class Stamp:
 
     def __init__(self, base: Path, plans: PlansManager, name: str) -> None:
         configuration = plans.get_configuration(name)
-        # In a folder of its own, since nnU-Net tells the data's format by the endings of the files.
-        self.file = base / configuration.data_identifier / "made-from" / "plans.json"
+        self.file = base / configuration.data_identifier / STAMP_FILE
         of_the_network = ("architecture", "batch_size", "patch_size")
         dataset = json.dumps(json.loads((base / "dataset.json").read_bytes()), sort_keys=True)
         self.content = {

@@ -5,13 +5,17 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.digest import scan_digest
+from nnunet_pelvic.geometry.image_files import read_volume, write_volume
+from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.model.checkpoints import read_checkpoint
 from nnunet_pelvic.plugin.preprocessor import PelvicPreprocessor
@@ -173,3 +177,14 @@ def test_data_of_an_earlier_form_of_the_dataset_is_made_again(model):
     case.write_bytes(b"stale")
     dataset.preprocess(dataset.plan("full"))
     assert case.read_bytes() != b"stale"
+
+
+def test_labels_that_were_edited_are_preprocessed_again(model):
+    dataset = Dataset(paths.raw_dataset(1))
+    first, second = sorted((dataset.raw / "labelsTr").iterdir())
+    edited = read_volume(first)
+    write_volume(Volume(np.zeros_like(edited.array), edited.grid), first)
+    dataset.preprocess(dataset.plan("full"))
+    data = nnUNetDatasetBlosc2(str(dataset.preprocessed / "PelvicPlansFull_3d_fullres"))
+    assert not data.load_case(first.name.removesuffix(".nii.gz"))[1][:].any()
+    assert data.load_case(second.name.removesuffix(".nii.gz"))[1][:].any()
