@@ -76,7 +76,7 @@ def read_legend(folder: Path) -> Legend:
             sex=_one_of(content, "sex", "female", "male"),
             position=str(content.get("position") or "") or None,
         )
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(
             f"{file} is damaged ({error}). Repair it, or remove it to name the masks after their files."
         ) from error

@@ -47,9 +47,15 @@ class ImageCase(CaseSource):
 
     def __post_init__(self) -> None:
         with suppress(InputError):  # `structures` reports it
-            legend = read_legend(self.path)
+            legend = read_legend(self._home)
             self.sex = legend.sex
             self.position = legend.position
+
+    @property
+    def _home(self) -> Path:
+        """Where the legend lies, also if the user gave the folder of masks itself."""
+        place = self.path.resolve()
+        return place.parent if place.name == MASKS and not self.has_ct else self.path
 
     def unchecked_ct(self) -> Volume:
         if self.ct_file is None:
@@ -68,7 +74,7 @@ class ImageCase(CaseSource):
         return read_grid(self.ct_file or self.mask_files[0])
 
     def structures(self) -> tuple[Structure, ...]:
-        legend = read_legend(self.path)
+        legend = read_legend(self._home)
         scan = self.scan_grid()
         structures: list[Structure] = []
         faults = {}
@@ -76,8 +82,9 @@ class ImageCase(CaseSource):
             stem = readable(image_stem(file) or "")
             names = [legend.masks[stem]["name"] if stem in legend.masks else stem]
             try:
-                names = [segment.get("Name", stem) for segment in segments_of(file)] or names
-                read = read_segments(file) if segments_of(file) else [legend.structure(stem, read_mask(file))]
+                segments = segments_of(file)
+                names = [segment.get("Name", stem) for segment in segments] or names
+                read = read_segments(file) if segments else [legend.structure(stem, read_mask(file))]
                 if scan:
                     require_on_scan([structure.shape for structure in read], scan, file)
                 structures += read
@@ -99,22 +106,19 @@ class ImageCase(CaseSource):
         return {name: cause for name, cause in foreign.items() if name not in read} | (self._faults or {})
 
     def approval(self) -> str:
-        return read_legend(self.path).approval
+        return read_legend(self._home).approval
 
     def dose(self) -> Volume | None:
         return read_dose_image(self.dose_file) if self.dose_file else None
 
     def files(self) -> list[Path]:
         images = [file for file in (self.ct_file, *self.mask_files) if file]
-        files = [*images, self.path / LEGEND]
+        files = [*images, self._home / LEGEND]
         for image in images:
             if image.suffix.lower() in (".mhd", ".nhdr"):
                 with suppress(InputError):
                     files.append(read_header(image).data_file)
         return [file for file in files if file.is_file()]
-
-
-even_grid = Grid.even
 
 
 def write_mask_folder(case: Case, folder: Path | str, *, overwrite: bool = False) -> None:

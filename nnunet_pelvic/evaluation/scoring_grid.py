@@ -9,10 +9,10 @@ import numpy as np
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Grid, shape3, triple
+from nnunet_pelvic.geometry.limits import require_plausible
 from nnunet_pelvic.geometry.volume import Mask
 
 PIXEL_MM = 1.0  # when no side has a CT or a mask
-MAX_VOXELS = 2**32
 Shapes = Sequence[Contours | Mask]
 
 
@@ -24,9 +24,8 @@ def grid_without_scan(reference: Shapes, predicted: Shapes) -> Grid:
     corners = np.concatenate([grid.to_index(_extremes(shape)) for shape in filled])
     low = np.minimum(np.floor(corners.min(axis=0) + 0.5), 0).astype(int)
     high = np.maximum(np.floor(corners.max(axis=0) + 1.5), grid.shape).astype(int)
-    if np.prod(high - low, dtype=float) > MAX_VOXELS:
-        raise InputError("The contours lie too far apart to be of one scan. Check that they are the same patient's.")
     wide = replace(grid, shape=shape3(high - low), origin=triple(grid.to_patient([0, *low[1:]])), uneven=None)
+    require_plausible(wide, "The box around these contours, which lie too far apart to be of one scan,")
     steps = np.outer(np.arange(low[0], high[0]), [1, 0, 0])
     return Grid.from_planes((grid.to_patient(steps) - grid.origin) @ grid.axes[0], wide)
 
@@ -47,15 +46,3 @@ def _on_planes(reference: Shapes) -> Grid:
     step = np.quantile(np.diff(planes), 0.5, method="lower")
     between = [np.linspace(a, b, max(round((b - a) / step), 1), endpoint=False) for a, b in pairwise(planes)]
     return Grid.from_planes(np.concatenate([*between, planes[-1:]]), pixel)
-
-
-def require_same_place(scan: Grid, predicted: Shapes) -> None:
-    """Refuse masks that were made for another scan, or saved without their position."""
-    for grid in {shape.grid for shape in predicted if isinstance(shape, Mask)}:
-        corners = np.array([(0, 0, 0), np.subtract(grid.shape, 1)])
-        moved = grid.shape == scan.shape and np.abs(scan.to_index(grid.to_patient(corners)) - corners).max() > 0.5
-        if (moved and scan.uneven is None) or any(part.start == part.stop for part in scan.box_around(grid)):
-            raise InputError(
-                "Its masks do not lie where the reference's scan does. Check that they are this patient's, and that "
-                "they were saved with the CT's origin, spacing and direction."
-            )

@@ -234,6 +234,12 @@ def test_masks_does_not_launder_a_rejected_structure_set(cli, export, tmp_path):
     assert find_cases(tmp_path / "out").cases[0].approval() == "REJECTED"
 
 
+def test_the_folder_of_masks_alone_keeps_its_legend(tmp_path):
+    drawn = Structure("A", Mask.from_array(INSIDE, Grid(HU.shape, (1, 1, 1))), ours=True)
+    write_mask_folder(Case("p", structures=(drawn,)), tmp_path)
+    assert find_cases(tmp_path / "masks").cases[0].structures()[0].ours
+
+
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
