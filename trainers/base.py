@@ -170,6 +170,7 @@ class MaskedTrainer(nnUNetTrainer):
                 self.info,
                 self.recipe,
                 names=self.names,
+                intensities=self.plans.intensities,
                 patch=self.configuration_manager.patch_size,
                 spacing=self.configuration_manager.spacing,
                 batch_size=self.batch_size,

@@ -32,9 +32,12 @@ class ResolvedRecipe(Table):
     epochs: int
     steps_per_epoch: int
     foreground_share: float
+    deformed_share: float
     rotation_degrees: float
+    tilt_degrees: float
     scale: tuple[float, float]
     gamma: tuple[float, float]
+    noise_hu: float
     elastic_mm: float
     mirror: tuple[Mirror, ...]
     swap_sides: bool
@@ -55,6 +58,9 @@ _BOTH_PAPERS: dict[str, Any] = {
     "frozen_norm_share": 0.1,
     "optimiser": "adam",
     "entropy_weight": 1.0,
+    "deformed_share": 0.2,  # nnU-Net's
+    "tilt_degrees": 0.0,
+    "noise_hu": 0.0,
     "mirror": (),
     "swap_sides": False,
 }
@@ -92,7 +98,8 @@ _VERSION_1_SMALL: dict[Network, dict[str, Any]] = {
     "pelvic-unet": {"optimiser": "muon", "entropy_weight": 10.0, "swap_sides": True},
     "resunet3d": {},
 }
-IMPROVEMENTS = _VERSION_1_SMALL
+_ROBUSTNESS = {"deformed_share": 0.5, "rotation_degrees": 15.0, "tilt_degrees": 15.0, "noise_hu": 70.0}
+IMPROVEMENTS = {network: keys | _ROBUSTNESS for network, keys in _VERSION_1_SMALL.items()}
 
 
 def resolve(recipe: Recipe, size: Size, plans_version: int = PLANS_VERSION) -> ResolvedRecipe:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_pelvic.geometry.grid import Box, Grid, Shape, bounding_box, box_between
+from nnunet_pelvic.geometry.grid import Box, Grid, Shape, bounding_box, box_between, triple
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.preprocessing import BODY_MARGIN_MM
 
@@ -23,6 +23,7 @@ SCOUT_LOGIT = -1.0  # above it, the scout counts a voxel as a possible organ
 NEAR_LOGIT = -4.0  # above it, logits are kept
 NEAR_VOTES = 0.1  # and above this share of the folds' votes
 FLOOR_LOGIT = -16.0  # stands for logits that are not kept
+TIE_VOXELS = 0.003
 
 Placed = tuple[Volume, list[int]]  # logits in a box of a grid, and where the box begins
 
@@ -87,6 +88,9 @@ class Field:
         box = grid.box_around(logits.grid, margin=1)
         if any(part.start == part.stop for part in box):
             return None
+        if self.nearest_axis is not None:  # at a tie, nnU-Net takes the upper voxel
+            nudge = np.eye(3)[self.nearest_axis] * -TIE_VOXELS
+            logits = Volume(logits.array, replace(logits.grid, origin=triple(logits.grid.to_patient(nudge))))
         orders = [int(axis != self.nearest_axis) for axis in range(3)]
         return logits.on(grid.crop(box), order=orders, outside=FLOOR_LOGIT), [part.start for part in box]
 

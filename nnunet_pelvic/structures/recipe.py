@@ -44,8 +44,10 @@ class RecipeKeys(Table):
     steps_per_epoch: PositiveInt | None = None
     foreground_share: float | None = Field(None, ge=0, le=1)
     rotation_degrees: float | None = Field(None, ge=0, le=180)
+    tilt_degrees: float | None = Field(None, ge=0, le=90)
     scale: tuple[PositiveFloat, PositiveFloat] | None = None
     gamma: tuple[PositiveFloat, PositiveFloat] | None = None
+    noise_hu: float | None = Field(None, ge=0)
     elastic_mm: float | None = Field(None, ge=0)
     mirror: tuple[Mirror, ...] | None = None
     swap_sides: bool | None = None

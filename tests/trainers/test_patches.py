@@ -7,17 +7,22 @@ import torch
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.model.recipe import resolve
+from nnunet_pelvic.preprocessing import Intensities
 from nnunet_pelvic.structures.annotation import annotated_ranges
 from nnunet_pelvic.structures.codes import code_table
 from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.structures.recipe import Recipe
+from nnunet_pelvic.trainers.data.augmentation import Appearance
 from nnunet_pelvic.trainers.data.cases import TrainingCase
 from nnunet_pelvic.trainers.data.patches import Patches
 from tests.toy import toy_protocol
 
-PROTOCOL = toy_protocol()
+STRUCTURES = [spec.model_dump() for spec in toy_protocol().structures]
+PROTOCOL = toy_protocol(structures=[spec | {"extend": False} for spec in STRUCTURES])
+WINDOW = Intensities(mean=0, std=100, percentile_00_5=-200, percentile_99_5=300, tail_slope=0.25)
 INFO = DatasetInfo(digest="", protocol=PROTOCOL, codes=code_table(PROTOCOL), cases={})
+EXTENDED = INFO.model_copy(update={"protocol": toy_protocol()})
 GRID = Grid((12, 16, 20), (3.0, 2.0, 2.0))
 LEFT, RIGHT, BALLS, TUBE = range(4)
 
@@ -28,19 +33,35 @@ def only(**keys):
     return resolve(Recipe(**nothing | keys), "paper")
 
 
-def stream(folder, *, top=6, unknown=(), recipe=None, patch=GRID.shape, forward=(0, 1, 2)):
+def stream(
+    folder, *, bottom=3, top=6, unknown=(), recipe=None, case=None, info=INFO, patch=GRID.shape, forward=(0, 1, 2)
+):
     """The image holds each voxel's code + 1, so that it shows where the labels must be."""
     codes, body = np.zeros(GRID.shape, np.uint8), np.zeros(GRID.shape, bool)
     body[:, 2:14, 2:18] = True
     codes[2:6, 4:8, 12:16] = INFO.codes.index(("Ball_L", "Balls"))
-    codes[3 : top + 1, 9:13, 6:12] = INFO.codes.index(("Tube",))
+    codes[bottom : top + 1, 9:13, 6:12] = INFO.codes.index(("Tube",))
     case = TrainingCase.write(
-        folder / "case", Volume(codes + 1.0, GRID), codes, Mask.from_array(body, GRID), INFO, CaseInfo(unknown=unknown)
+        folder / "case",
+        Volume(codes + 1.0, GRID),
+        codes,
+        Mask.from_array(body, GRID),
+        info,
+        case or CaseInfo(unknown=unknown),
     )
     return Patches(
-        [case], INFO, recipe or only(), names=PROTOCOL.names, patch=np.take(patch, forward),
-        spacing=np.take(GRID.spacing, forward), batch_size=1, device=torch.device("cpu"), forward=forward, seed=0,
-    ), body  # fmt: skip
+        [case],
+        info,
+        recipe or only(),
+        intensities=WINDOW,
+        names=PROTOCOL.names,
+        patch=np.take(patch, forward),
+        spacing=np.take(GRID.spacing, forward),
+        batch_size=1,
+        device=torch.device("cpu"),
+        forward=forward,
+        seed=0,
+    ), body
 
 
 def test_only_the_body_beyond_an_open_end_leaves_that_structures_loss(tmp_path):
@@ -90,20 +111,65 @@ def test_augmentation_moves_image_target_and_mask_together(tmp_path):
     assert tops == {3, 5}
 
 
+def tube_lengths(patches):
+    """In each of some patches: how many slices hold the tube, and how many are not padding."""
+    batches = [next(patches) for _ in range(40)]
+    return {tuple(int(x.flatten(1).any(1).sum()) for x in (b["target"][0, TUBE], b["mask"][0, LEFT])) for b in batches}
+
+
 def test_scan_extension_appends_eight_ever_more_warped_copies_where_contours_touch_the_end(tmp_path):
-    patches, drifts = stream(tmp_path, top=11, patch=(20, 16, 20))[0], []
+    patches, drifts = stream(tmp_path, bottom=9, top=11, patch=(20, 16, 20), info=EXTENDED)[0], []
     for _ in range(20):
         batch = next(patches)
         tube = batch["target"][0, TUBE]
-        assert tube.flatten(1).any(1).tolist() == [False] * 3 + [True] * 17
+        assert tube.flatten(1).any(1).tolist() == [False] * 9 + [True] * 11
         assert tube[(batch["data"][0, 0] - 1 - INFO.codes.index(("Tube",))).abs() < 0.01].all()
         drifts.append((tube[12:] != tube[11]).sum((1, 2)).numpy())
     assert np.mean(drifts, axis=0)[0] < np.mean(drifts, axis=0)[3] < np.mean(drifts, axis=0)[7]
 
 
-def test_nothing_is_appended_where_contours_stop_short_of_the_end(tmp_path):
-    batch = next(stream(tmp_path, patch=(20, 16, 20))[0])
-    assert batch["mask"][0, LEFT].flatten(1).any(1).sum() == 12
+def test_scan_extension_starts_at_the_last_contoured_slice(tmp_path):
+    patches, _ = stream(tmp_path, bottom=8, top=9, patch=(20, 16, 20), info=EXTENDED)
+    as_scanned, extended = (2, 12), (2 + 8, 10 + 8)
+    assert tube_lengths(patches) == {as_scanned, extended}
+
+
+def test_a_structure_that_is_not_marked_is_not_extended(tmp_path):
+    assert tube_lengths(stream(tmp_path, bottom=9, top=11, patch=(20, 16, 20))[0]) == {(3, 12)}
+
+
+def test_an_absent_organ_is_taught_as_background(tmp_path):
+    batch = next(stream(tmp_path, top=0, case=CaseInfo(absent=("Tube",)))[0])
+    assert batch["mask"][0, TUBE].all()
+    assert not batch["target"][0, TUBE].any()
+
+
+def test_a_skipped_slice_leaves_that_structures_loss(tmp_path):
+    patches, body = stream(tmp_path, case=CaseInfo(skipped={"Ball_R": (4,)}))
+    mask = next(patches)["mask"][0].numpy()
+    assert np.array_equal(~mask[RIGHT], body & (np.arange(12) == 4)[:, None, None])
+    assert mask[LEFT].all()
+
+
+def test_in_a_tilted_patch_the_loss_still_stops_at_the_open_end(tmp_path):
+    patches, _ = stream(tmp_path, recipe=only(tilt_degrees=30))
+    np.save(tmp_path / "case_image.npy", np.indices(GRID.shape)[0].astype(np.float16))  # the slice that a voxel is on
+    tilted = 0
+    for _ in range(30):
+        batch = next(patches)
+        level, unknown = batch["data"][0, 0], batch["mask"][0, LEFT] & ~batch["mask"][0, TUBE]
+        assert 6.49 < level[unknown].min() <= 7
+        assert level[batch["target"][0, TUBE]].max() < 6.51
+        tilted += bool(level[6, 4:12, 4:16].std() > 0.1)
+    assert tilted > 0
+
+
+@pytest.mark.parametrize(("stored", "slope"), [(0.4, 1.0), (5.0, 0.25)], ids=["40 HU", "1100 HU"])
+def test_noise_is_that_of_the_ct_before_its_window(stored, slope):
+    torch.manual_seed(0)
+    noisy = Appearance(noise_hu=50).apply(torch.full((20000,), stored), WINDOW)
+    assert noisy.mean().item() == pytest.approx(stored, abs=0.01)
+    assert noisy.std().item() == pytest.approx(50 * slope / 100, rel=0.03)
 
 
 @pytest.mark.parametrize(("unknown", "top"), [((), 30), (("Bowel_Small",), 40)])
@@ -129,9 +195,17 @@ def sided_stream(folder, right_columns, tube_columns, protocol=PROTOCOL, sloping
             TrainingCase.write(folder / f"case{len(unknown)}", image, codes, body, info, CaseInfo(unknown=unknown))
         )
     patches = Patches(
-        cases, info, only(swap_sides=True), names=names, patch=GRID.shape, spacing=(3, 2, 4), batch_size=24,
-        device=torch.device("cpu"), seed=0,
-    )  # fmt: skip
+        cases,
+        info,
+        only(swap_sides=True),
+        intensities=WINDOW,
+        names=names,
+        patch=GRID.shape,
+        spacing=(3, 2, 4),
+        batch_size=24,
+        device=torch.device("cpu"),
+        seed=0,
+    )
     batch = next(patches)
     return batch, batch["data"][:, 0, 0, 0, 0] > 10
 

@@ -1,19 +1,23 @@
-"""Random deformations, as the positions at which a patch samples its case. They run on the training device."""
+"""Random changes to a patch: where it samples its case, and its intensities. They run on the training device."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional
 
 from nnunet_pelvic.model.recipe import ResolvedRecipe
+from nnunet_pelvic.preprocessing import TAIL_ENDS_HU, Intensities
 
-# The papers give ranges but no probabilities; the first three are nnU-Net's.
-P_ROTATION, P_SCALE, P_GAMMA, P_ELASTIC, P_MIRROR = 0.2, 0.2, 0.3, 0.5, 0.5
+# The papers give ranges but no probabilities; that of gamma is nnU-Net's.
+P_GAMMA = 0.3
+P_ELASTIC = 0.5
+P_MIRROR = 0.5
+P_NOISE = 0.25
 MIRROR_AXES = {"superior-inferior": 0, "left-right": 2}
 CONTROL_POINT_MM = 40.0
 EXTENSION_SLICES = 8
@@ -29,49 +33,45 @@ def _random_warp(random: np.random.Generator, extent_mm: NDArray, deviation: NDA
 
 @dataclass(frozen=True)
 class Deformation:
-    """Maps a patch's voxels to its case's: `matrix` about the centre, then `elastic`.
+    """Maps a patch's voxels to its case's: `matrix` about the centre, then `elastic`. By default nothing moves.
 
     Attributes:
         extension: The slices that pseudo scan extension appends below and above the scan.
         drift: The in-plane warp that the copies of the end slice undergo, step by step.
     """
 
-    matrix: NDArray
-    elastic: NDArray | None
-    extension: tuple[int, int]
-    drift: NDArray | None
-    gamma: float
+    matrix: NDArray = field(default_factory=lambda: np.eye(3))
+    elastic: NDArray | None = None
+    extension: tuple[int, int] = (0, 0)
+    drift: NDArray | None = None
 
     @classmethod
     def draw(
         cls,
         random: np.random.Generator,
-        recipe: ResolvedRecipe | None,
+        recipe: ResolvedRecipe,
         patch: NDArray,
         spacing: NDArray,
         ends: tuple[bool, bool],
     ) -> Self:
-        """`ends` says where the scan is to be extended. Without a recipe, nothing is changed."""
-        if recipe is None:
-            return cls(np.eye(3), None, (0, 0), None, 1.0)
-
-        def sometimes(probability: float, limits: tuple[float, float] | None, otherwise: float) -> float:
-            return random.uniform(*limits) if limits and random.random() < probability else otherwise
-
-        turn = math.radians(recipe.rotation_degrees or 0)
-        angle, scale = sometimes(P_ROTATION, (-turn, turn), 0), sometimes(P_SCALE, recipe.scale, 1)
+        """`ends` says whether the scan is to be extended below, and above."""
         matrix = np.eye(3)
-        matrix[1:, 1:] = scale * np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-        matrix = matrix * spacing / spacing[:, None]
-        for name in recipe.mirror or ():
-            matrix[:, MIRROR_AXES[name]] *= -1 if random.random() < P_MIRROR else 1
+        if random.random() < recipe.deformed_share:
+            limits = np.array([recipe.rotation_degrees, recipe.tilt_degrees, recipe.tilt_degrees])
+            matrix = Rotation.from_rotvec(random.uniform(-limits, limits), degrees=True).as_matrix()
+        if random.random() < recipe.deformed_share:
+            scaled = slice(None) if recipe.tilt_degrees else slice(1, None)  # without tilt, all stays in the slice
+            matrix[:, scaled] *= random.uniform(*recipe.scale)
+        for name in recipe.mirror:
+            if random.random() < P_MIRROR:
+                matrix[:, MIRROR_AXES[name]] *= -1
         elastic = drift = None
         if recipe.elastic_mm and random.random() < P_ELASTIC:
             elastic = _random_warp(random, patch * spacing, recipe.elastic_mm / spacing)
         if any(ends):
             drift = _random_warp(random, patch * spacing * (0, 1, 1), EXTENSION_WARP_MM / spacing * (0, 1, 1))
         extension = EXTENSION_SLICES * ends[0], EXTENSION_SLICES * ends[1]
-        return cls(matrix, elastic, extension, drift, sometimes(P_GAMMA, recipe.gamma, 1))
+        return cls(matrix * spacing / spacing[:, None], elastic, extension, drift)
 
     def reach(self, patch: NDArray) -> NDArray:
         """How far from its centre the patch can sample, in voxels along each axis."""
@@ -97,10 +97,38 @@ class Deformation:
             at[0] -= past
         return at
 
-    def adjust(self, image: Tensor) -> Tensor:
-        """Gamma correction over the patch's own range, keeping its mean and standard deviation."""
-        if self.gamma == 1:
-            return image
-        low, high = torch.aminmax(image)
-        curved = ((image - low) / (high - low + 1e-7)) ** self.gamma
-        return (curved - curved.mean()) / (curved.std() + 1e-7) * image.std() + image.mean()
+
+@dataclass(frozen=True)
+class Appearance:
+    """By default nothing changes.
+
+    Attributes:
+        noise_hu: The standard deviation of added white noise.
+    """
+
+    gamma: float = 1.0
+    noise_hu: float = 0.0
+
+    @classmethod
+    def draw(cls, random: np.random.Generator, recipe: ResolvedRecipe) -> Self:
+        gamma = random.uniform(*recipe.gamma) if random.random() < P_GAMMA else 1.0
+        noise_hu = random.uniform(0, recipe.noise_hu) if random.random() < P_NOISE else 0.0
+        return cls(gamma, noise_hu)
+
+    def apply(self, image: Tensor, intensities: Intensities) -> Tensor:
+        if self.noise_hu:
+            image = _shifted(image, self.noise_hu * torch.randn_like(image), intensities)
+        if self.gamma != 1:  # over the patch's own range, keeping its mean and standard deviation
+            low, high = torch.aminmax(image)
+            curved = ((image - low) / (high - low + 1e-7)) ** self.gamma
+            image = (curved - curved.mean()) / (curved.std() + 1e-7) * image.std() + image.mean()
+        return image
+
+
+def _shifted(image: Tensor, change_hu: Tensor, intensities: Intensities) -> Tensor:
+    """A preprocessed image as it would be had its CT been changed by so much. Hard clipping cannot be undone."""
+    window, slope = (intensities.percentile_00_5, intensities.percentile_99_5), intensities.tail_slope
+    compressed = (image + intensities.padding) * intensities.std + intensities.mean
+    hu = compressed.clamp(*window).lerp(compressed, 1 / slope if slope else 0) + change_hu
+    compressed = hu.clamp(*window).lerp(hu.clamp(*TAIL_ENDS_HU), slope)
+    return (compressed - intensities.mean) / intensities.std - intensities.padding

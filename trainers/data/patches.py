@@ -14,13 +14,16 @@ from torch.nn import functional
 
 from nnunet_pelvic.geometry.grid import box_between
 from nnunet_pelvic.model.recipe import ResolvedRecipe
+from nnunet_pelvic.preprocessing import Intensities
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
-from nnunet_pelvic.trainers.data.augmentation import P_MIRROR, Deformation
-from nnunet_pelvic.trainers.data.cases import TrainingCase
+from nnunet_pelvic.structures.protocol import End
+from nnunet_pelvic.trainers.data.augmentation import EXTENSION_SLICES, P_MIRROR, Appearance, Deformation
+from nnunet_pelvic.trainers.data.cases import Summary, TrainingCase
 from nnunet_pelvic.trainers.data.symmetry import mirror_twins
 
 JITTER = 0.3  # how far from the patch's centre its organ may be, as a share of the patch
 READERS = 4
+P_CUT = 0.5  # that a scan which goes on past the last contoured slice is cut there, and extended
 
 
 class Batch(TypedDict):
@@ -33,13 +36,20 @@ class Batch(TypedDict):
 
 @dataclass(frozen=True)
 class _Crop:
+    """What one patch needs of its case.
+
+    Attributes:
+        known: Whether each structure is known on each of the case's slices.
+        start: The crop's first voxel in the case; `centre` is the patch's.
+    """
+
     image: Tensor
     states: Tensor
-    ranges: Tensor
+    known: Tensor
     start: NDArray
     centre: NDArray
-    slices: int
     deformation: Deformation
+    appearance: Appearance
     swapped: bool
 
 
@@ -62,6 +72,7 @@ class Patches:
         recipe: ResolvedRecipe,
         *,
         names: Sequence[str],
+        intensities: Intensities,
         patch: ArrayLike,
         spacing: ArrayLike,
         batch_size: int,
@@ -71,15 +82,16 @@ class Patches:
         seed: int | None = None,
     ) -> None:
         self.cases, self.recipe, self.names, self.augment = cases, recipe, names, augment
-        self.patch, self.spacing = (np.take(values, np.argsort(forward)) for values in (patch, spacing))
+        self.intensities = intensities
+        self.patch = np.take(patch, np.argsort(forward))
+        self.spacing = np.take(spacing, np.argsort(forward))
         self.batch_size, self.device, self.forward = batch_size, device, forward
-        self.extended = [spec.name for spec in info.protocol.learnt if spec.extend]
+        self.extended = [spec for spec in info.protocol.learnt if spec.extend and augment]
         members = [[name in code for code in info.codes] for name in names]
         self.targets = torch.tensor([[False, *row, *row] for row in members], device=device)
         self.first_body_state = 1 + len(info.codes)
-        self.twins = None
-        if augment and recipe.swap_sides and (twins := mirror_twins(info.protocol, names, cases, self.spacing[2])):
-            self.twins = torch.tensor(twins, device=device)
+        twins = mirror_twins(info.protocol, names, cases, self.spacing[2]) if augment and recipe.swap_sides else None
+        self.twins = torch.tensor(twins, device=device) if twins else None
         self.random = np.random.default_rng(seed)
         self.readers = None
         if device.type == "cuda":  # a new thread would pin its memory through the first GPU, whichever is ours
@@ -101,41 +113,85 @@ class Patches:
 
     def _crop(self, random: np.random.Generator) -> _Crop:
         case = self.cases[int(random.integers(len(self.cases)))]
-        (image, states), summary = case.arrays(), case.summary
-        extents = [summary.measurements[name].slices for name in self.extended if name in summary.measurements]
-        ends = any(first == 0 for first, _ in extents), any(last == len(image) - 1 for _, last in extents)
-        deformation = Deformation.draw(random, self.recipe if self.augment else None, self.patch, self.spacing, ends)
+        image, states = case.arrays()
+        known = self._known_slices(case.summary, len(image))
+        first = self._extended_from("inferior", case.summary, 0, random)
+        last = self._extended_from("superior", case.summary, len(image) - 1, random)
+        if first is not None and last is not None and first > last:  # of two structures that share no slice
+            first = None
+        kept = slice(first, None if last is None else last + 1)
+        image, states, known = image[kept], states[kept], known[:, kept]
 
+        deformation, appearance = Deformation(), Appearance()
+        if self.augment:
+            ends = first is not None, last is not None
+            deformation = Deformation.draw(random, self.recipe, self.patch, self.spacing, ends)
+            appearance = Appearance.draw(random, self.recipe)
         below, above = deformation.extension
         lowest, highest = np.sort([(-below, 0, 0), np.add(image.shape, (above, 0, 0)) - self.patch], axis=0)
         start = random.integers(lowest, highest + 1)
-        present = [summary.locations[name] for name in self.names if name in summary.locations]
-        if present and random.random() < (self.recipe.foreground_share or 0):
+        present = [case.summary.locations[name] for name in self.names if name in case.summary.locations]
+        if present and random.random() < self.recipe.foreground_share:
             voxels = present[random.integers(len(present))]
-            near = voxels[random.integers(len(voxels))] + self.patch * (random.uniform(-JITTER, JITTER, 3) - 0.5)
+            voxel = np.subtract(voxels[random.integers(len(voxels))], (first or 0, 0, 0))
+            near = voxel + self.patch * (random.uniform(-JITTER, JITTER, 3) - 0.5)
             start = np.clip(np.round(near), lowest, highest)
-        centre, reach = start + (self.patch - 1) / 2, deformation.reach(self.patch)
+
+        centre = start + (self.patch - 1) / 2
+        reach = deformation.reach(self.patch)
         low = np.clip(np.floor(centre - reach), 0, np.subtract(image.shape, 1))
         box = box_between(low, np.maximum(np.ceil(centre + reach), low) + 1)
-
-        ranges = [summary.ranges[name] if self.recipe.structure_masks else (-1, len(image)) for name in self.names]
-        tensors = [torch.from_numpy(np.array(a)) for a in (image[box], states[box], np.array(ranges, np.float32))]
-        a, b, c = (tensor.pin_memory() if self.readers else tensor for tensor in tensors)
         swapped = self.twins is not None and random.random() < P_MIRROR
-        return _Crop(a, b, c, low, centre, len(image), deformation, swapped)
+        staged = self._staged
+        return _Crop(
+            staged(image[box]), staged(states[box]), staged(known), low, centre, deformation, appearance, swapped
+        )
+
+    def _staged(self, array: NDArray) -> Tensor:
+        tensor = torch.from_numpy(np.array(array))
+        return tensor.pin_memory() if self.readers else tensor
+
+    def _known_slices(self, summary: Summary, slices: int) -> NDArray[np.bool_]:
+        known = np.ones((len(self.names), slices), bool)
+        if self.recipe.structure_masks:
+            for row, name in zip(known, self.names, strict=True):
+                first, last = summary.ranges[name]
+                row &= (np.arange(slices) >= first) & (np.arange(slices) <= last)
+                row[summary.skipped.get(name, [])] = False
+        return known
+
+    def _extended_from(self, end: End, summary: Summary, scan_end: int, random: np.random.Generator) -> int | None:
+        """The last contoured slice at this end, which pseudo scan extension repeats; None if it is not applied.
+
+        A closed end that is far from the scan's is the organ's own, and is never extended.
+        """
+        candidates = []
+        for spec in self.extended:
+            if spec.name in summary.measurements:
+                contoured = summary.measurements[spec.name].slices[end == "superior"]
+                if end in spec.open_ends or abs(scan_end - contoured) < EXTENSION_SLICES:
+                    candidates.append(contoured)
+        if scan_end in candidates:
+            return scan_end
+        if not candidates or random.random() >= P_CUT:
+            return None
+        return max(candidates) if end == "superior" else min(candidates)
 
     def _sample(self, crop: _Crop) -> tuple[Tensor, Tensor, Tensor]:
-        image, states, ranges = (t.to(self.device, non_blocking=True) for t in (crop.image, crop.states, crop.ranges))
-        at = crop.deformation.positions(self.patch, crop.centre, crop.slices, self.device)
+        image, states, known = (t.to(self.device, non_blocking=True) for t in (crop.image, crop.states, crop.known))
+        slices = known.shape[1]
+        at = crop.deformation.positions(self.patch, crop.centre, slices, self.device)
         scaled = [(at[axis] + (0.5 - crop.start[axis])) * (2 / image.shape[axis]) - 1 for axis in (2, 1, 0)]
         grid = torch.stack(scaled, -1)[None]
         image = functional.grid_sample(image.float()[None, None], grid, "bilinear", "border", align_corners=False)[0]
         states = functional.grid_sample(states.float()[None, None], grid, "nearest", align_corners=False)[0, 0].long()
 
-        target, z = self.targets[:, states], at[0].round()
-        known = (z >= ranges[:, 0, None, None, None]) & (z <= ranges[:, 1, None, None, None])
-        mask = (known | target | (states < self.first_body_state)) & (states > 0)
-        image = crop.deformation.adjust(image) * (states > 0)
+        target = self.targets[:, states]
+        is_known = known[:, at[0].round().long().clamp(0, slices - 1)]
+        is_outside_body = states < self.first_body_state
+        is_scanned = states > 0
+        mask = (is_known | target | is_outside_body) & is_scanned
+        image = crop.appearance.apply(image, self.intensities) * is_scanned
         if crop.swapped:
             return image.flip(-1), target[self.twins].flip(-1), mask[self.twins].flip(-1)
         return image, target, mask
