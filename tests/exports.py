@@ -74,7 +74,10 @@ class Export:
     def structure_set(self, rois=None, **values: object) -> Dataset:
         rois = [("Bladder", self.squares())] if rois is None else rois
         frame = self.common["FrameOfReferenceUID"]
-        images = [make_dataset(ReferencedSOPInstanceUID=image.SOPInstanceUID) for image in self.slices]
+        images = [
+            make_dataset(ReferencedSOPClassUID=s.SOPClassUID, ReferencedSOPInstanceUID=s.SOPInstanceUID)
+            for s in self.slices
+        ]
         series = make_dataset(SeriesInstanceUID=self.series, ContourImageSequence=images)
         studies = [make_dataset(RTReferencedSeriesSequence=[series])]
         return self.instance(

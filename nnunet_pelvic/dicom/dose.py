@@ -224,9 +224,9 @@ def _sum_of_parts(parts: list[_File], planned: frozenset[Field]) -> Volume:
     if missing or total is None:
         groups = name_some(dict.fromkeys(group for group, _ in missing))
         beams = name_some(beam for _, beam in missing if beam != NO_FIELD)
-        part = f"beam {beams}" if beams else "a part"
+        lacking = f"beam {beams}" if beams else "a part"
         raise InputError(
-            f"The dose in {parts[0].path.parent} is incomplete: {part} of the plan is missing, in fraction group "
+            f"The dose in {parts[0].path.parent} is incomplete: {lacking} of the plan is missing, in fraction group "
             f"{groups}. Give a folder that holds every part, or export the plan's total dose."
         )
     log.info("Summed %d dose files, which hold all %d beams of the plan.", len(summed), len(planned))

@@ -5,8 +5,8 @@ import re
 from datetime import datetime
 from pathlib import Path
 
-from pydicom import DataElement, Dataset, config, dcmread
-from pydicom.datadict import dictionary_VR
+from pydicom import DataElement, Dataset, config
+from pydicom.datadict import dictionary_has_tag, dictionary_VR
 from pydicom.dataset import FileMetaDataset
 from pydicom.multival import MultiValue
 from pydicom.uid import (
@@ -20,10 +20,10 @@ from pydicom.uid import (
 from nnunet_pelvic import __version__
 from nnunet_pelvic.dicom.authorship import PRODUCT, authorship
 from nnunet_pelvic.dicom.ct import CtSeries
-from nnunet_pelvic.dicom.elements import code, items, reading
+from nnunet_pelvic.dicom.elements import code, items, open_dicom, raw, reading
 from nnunet_pelvic.dicom.index import read_header
 from nnunet_pelvic.dicom.roi_names import MAX_NAME, can_hold, printable
-from nnunet_pelvic.dicom.structure_set import read_structures
+from nnunet_pelvic.dicom.structure_set import read_structure_set
 from nnunet_pelvic.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -105,12 +105,14 @@ def new_header(series: CtSeries, label: str, text: str) -> Dataset:
 
 def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Dataset:
     """An existing structure set of the CT, ROIs and all, as a new and unapproved object."""
-    read_structures(file, frame_of_reference=series.frame_of_reference or None)  # refuses a damaged file
+    read_structure_set(file, series.frame_of_reference)  # refuses a damaged file
     _require_same_scan(file, series)
     with reading(file), config.disable_value_validation():
-        dataset = dcmread(file, force=True)
-        if dataset.original_encoding[1] is False:
-            raise InputError(f"{file} is big endian. Export it again as little endian.")
+        dataset = open_dicom(file)
+        contours = items(dataset, "ROIContourSequence", "ContourSequence")
+        has_commas = any(b"," in raw(contour, "ContourData") for contour in contours)
+        if has_commas or not dataset.original_encoding[1]:
+            dataset = _rewritten(dataset)
         if not can_hold(dataset.get("SpecificCharacterSet"), text + label):
             if dataset.get("SpecificCharacterSet") or not can_hold(LATIN_1, text + label):
                 strange = "".join(sorted(c for c in set(text + label) if not c.isascii()))
@@ -133,6 +135,20 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
         _refer_to(dataset, series)
     _renew(dataset, label)
     return dataset
+
+
+def _rewritten(dataset: Dataset) -> Dataset:
+    """The same values with decimal points, and no longer bound to the byte order of their file."""
+    copy = Dataset()
+    for tag in dataset.keys():  # noqa: SIM118 (iterating would parse each value)
+        stored = dataset.get_item(tag).value
+        if isinstance(stored, bytes) and dictionary_has_tag(tag) and dictionary_VR(tag) == "DS":
+            copy.add_new(tag, "DS", stored.replace(b",", b".").decode().strip("\0 "))
+        elif dataset[tag].VR == "SQ":
+            copy.add_new(tag, "SQ", [_rewritten(child) for child in dataset[tag].value])
+        else:
+            copy.add(dataset[tag])
+    return copy
 
 
 def frame_of(series: CtSeries) -> str:

@@ -152,6 +152,58 @@ def test_the_dose_in_the_structures_frame_is_chosen(tmp_path):
     assert_field(read_dose([other, write_dose(tmp_path / "b")], frame_of_reference="1.2"))
 
 
+def test_a_plan_dose_that_names_one_of_two_fraction_groups_is_refused(tmp_path):
+    with pytest.raises(InputError, match="fraction group 2 of its plan"):
+        read_dose([write_dose(tmp_path / "d"), write_plan(tmp_path / "p", [1], [2])])
+
+
+@pytest.mark.parametrize("summation", ["FRACTION", ""])
+@pytest.mark.parametrize("groups", [([1], [2]), ([], [])])
+def test_the_first_of_two_fraction_groups_is_not_the_plan(tmp_path, summation, groups):
+    with pytest.raises(InputError, match="missing, in fraction group 2"):
+        read_dose([write_dose(tmp_path / "d", DoseSummationType=summation), write_plan(tmp_path / "p", *groups)])
+
+
+def write_planes(folder, heights, position="HFS"):
+    files = []
+    for number, height in enumerate(heights):
+        files.append(write_dose(folder / f"{number}", position, offsets=(height,)))
+        plane = pydicom.dcmread(files[-1])
+        plane.ImagePositionPatient[2] += height * np.cross(*np.reshape(POSITIONS[position], (2, 3)))[2]
+        plane.DoseGridScaling /= number + 1
+        plane.PixelData = (plane.pixel_array * (number + 1)).tobytes()
+        del plane.NumberOfFrames, plane.GridFrameOffsetVector
+        plane.save_as(files[-1])
+    return files
+
+
+@pytest.mark.parametrize("position", ["HFS", "FFP"])
+def test_a_file_for_each_plane_is_one_dose(tmp_path, position):
+    dose = read_dose(write_planes(tmp_path, (6, 0, 9, 3), position))
+    assert dose.grid.shape[0] == 4
+    assert_field(dose)
+
+
+@pytest.mark.parametrize(
+    ("heights", "message"), [((0, 3, 9, 12), "planes are missing"), ((0, 3, 3), "several for one")]
+)
+def test_planes_that_make_no_whole_dose_are_refused(tmp_path, heights, message):
+    with pytest.raises(InputError, match=message):
+        read_dose(write_planes(tmp_path, heights))
+
+
+def test_a_plane_beside_the_3d_dose_is_passed_over(tmp_path):
+    assert read_dose([*write_planes(tmp_path, [3]), write_dose(tmp_path / "d")]).grid.shape[0] == 3
+
+
+@pytest.mark.parametrize(
+    "changes", [{"Rows": 60000, "Columns": 60000}, {"PixelSpacing": [1e-6] * 2}, {"GridFrameOffsetVector": [0, 3, 1e6]}]
+)
+def test_absurd_geometry_is_refused(tmp_path, changes):
+    with pytest.raises(InputError, match="geometry that no scan"):
+        read_dose([write_dose(tmp_path / "d", **changes)])
+
+
 def test_oncentra_beams_are_summed_only_when_complete(data):
     plan = next((data / "oncentra-phantom").glob("RP*"))
     files = sorted((data / "oncentra-phantom").glob("RD*"))
