@@ -113,8 +113,16 @@ def read_as_stored(path: Path) -> Volume:
 def read_volume(path: Path) -> Volume:
     """A 3D image in the canonical orientation."""
     stored = read_as_stored(path)
-    with _reading(path):
-        return stored.reoriented()
+    order, flips = stored.grid.reorientation()
+    if order != (0, 1, 2) or not flips:
+        with _reading(path):
+            return stored.reoriented()
+    # Most files only need flipping. That is done in place, two slices at a time, so that a long CT is held once.
+    array = stored.array
+    for k in range((len(array) + 1) // 2):
+        ends = [k, len(array) - 1 - k]
+        array[ends] = np.flip(array[ends], flips)
+    return Volume(array, stored.grid.reoriented())
 
 
 def write_volume(volume: Volume, path: Path, description: str = "") -> None:

@@ -34,7 +34,7 @@ def load(file):
 
 
 @pytest.mark.parametrize("suffix", [".nii.gz", ".nii", ".nrrd", ".mha"])
-@pytest.mark.parametrize("orientation", ["RAS", "SLP"])
+@pytest.mark.parametrize("orientation", ["RAS", "LAI", "SLP"])
 def test_any_format_and_orientation_reads_the_same(tmp_path, suffix, orientation):
     save(HU, tmp_path / "p" / f"ct{suffix}", orientation)
     save(INSIDE * 255, tmp_path / "p" / "masks" / f"PTV 1.5{suffix}", "RPI")
