@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.contours import Contours
+from nnunet_pelvic.geometry.contours import Contours, grid_of_contours
 from nnunet_pelvic.geometry.grid import Grid, shape3, triple
 from nnunet_pelvic.geometry.limits import require_plausible
 from nnunet_pelvic.geometry.volume import Mask
@@ -20,7 +18,8 @@ def grid_without_scan(reference: Shapes, predicted: Shapes) -> Grid:
     """The first mask's voxels, or else 1 mm pixels on the reference's planes; wide enough that nothing is cut off."""
     filled = [shape for shape in (*reference, *predicted) if not shape.empty]
     masks = [shape for shape in filled if isinstance(shape, Mask)]
-    grid = masks[0].grid if masks else _on_planes(reference)
+    drawn = [shape for shape in reference if isinstance(shape, Contours)]
+    grid = masks[0].grid if masks else grid_of_contours(drawn, PIXEL_MM)
     corners = np.concatenate([grid.to_index(_extremes(shape)) for shape in filled])
     low = np.minimum(np.floor(corners.min(axis=0) + 0.5), 0).astype(int)
     high = np.maximum(np.floor(corners.max(axis=0) + 1.5), grid.shape).astype(int)
@@ -34,15 +33,3 @@ def _extremes(shape: Contours | Mask) -> np.ndarray:
     if isinstance(shape, Contours):
         return np.concatenate(shape.polygons)
     return shape.grid.to_patient(np.array(list(np.ndindex(2, 2, 2))) * np.subtract(shape.voxels.shape, 1) + shape.start)
-
-
-def _on_planes(reference: Shapes) -> Grid:
-    polygons = tuple(polygon for shape in reference if isinstance(shape, Contours) for polygon in shape.polygons)
-    x, y, _ = np.floor(polygons[0][0]) + PIXEL_MM / 2
-    pixel = Grid((1, 1, 1), (1.0, PIXEL_MM, PIXEL_MM), (x, y, 0.0))
-    planes, _ = Contours(polygons).planes(pixel)
-    if len(planes) < 2:
-        raise InputError("All contours lie on one plane, so the slice thickness is unknown. Export the CT with them.")
-    step = np.quantile(np.diff(planes), 0.5, method="lower")
-    between = [np.linspace(a, b, max(round((b - a) / step), 1), endpoint=False) for a, b in pairwise(planes)]
-    return Grid.from_planes(np.concatenate([*between, planes[-1:]]), pixel)
