@@ -29,9 +29,6 @@ class PlansPart(BaseModel):
     def changed(self, **values: object) -> Self:
         return self.model_copy(update=values)
 
-    def __getitem__(self, key: str) -> Any:
-        return self.to_dict()[key]
-
 
 class Sampling(PlansPart):
     """What a configuration says of the voxels that its network is given.
@@ -70,8 +67,6 @@ def resized(volume: Volume, shape: ArrayLike, order: int) -> Volume:
 
 def preprocess(ct: Volume, box: Box, sampling: Sampling, intensities: Intensities) -> Volume:
     """Crop an evenly spaced CT, resample it with cubic splines, clip it and standardise it."""
-    sampling = Sampling.model_validate(sampling)
-    intensities = Intensities.model_validate(intensities)
     cropped = ct.crop(box)
     zoom = np.divide(cropped.grid.spacing, sampling.spacing)
     zoom[np.maximum(zoom, 1 / zoom) <= sampling.spacing_tolerance] = 1

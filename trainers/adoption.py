@@ -1,21 +1,22 @@
 """Fits any planner's plans to our trainers, and refuses data and models that no longer belong together."""
 
 import json
+import logging
 from pathlib import Path
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.model.plans import CONFIGURATION, Architecture, Origin, Plans, read_json
+from nnunet_pelvic.model.plans import CONFIGURATION, PLANS_FILE, Architecture, Origin, Plans, read_json
 from nnunet_pelvic.model.provenance import DATASET_FILE
-from nnunet_pelvic.model.recipe import ResolvedRecipe, resolve
+from nnunet_pelvic.model.recipe import PLANS_VERSION, ResolvedRecipe, resolve
 from nnunet_pelvic.networks.architecture import CLASSES, describe
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION, REFINE_FOLDER
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.structures.recipe import Network, Recipe
 
+log = logging.getLogger(__name__)
+
 TRAINERS: dict[Network, str] = {"pelvic-unet": "PelvicSATrainer", "resunet3d": "ResUNet3DTrainer"}
-# What a recipe says of the data and of the run's length holds for either network. The rest is made for one.
-SHARED_KEYS = {"spacing_mm", "patch", "batch_size", "clip_percentiles", "window_hu", "epochs", "steps_per_epoch"}
 
 
 def adopt_plans(plans: Plans, name: str, info: DatasetInfo, network: Network) -> Plans:
@@ -23,11 +24,12 @@ def adopt_plans(plans: Plans, name: str, info: DatasetInfo, network: Network) ->
     configuration = plans.configuration(name)
     if len(configuration.patch_size) != 3 or configuration.previous_stage:
         raise InputError(f"Configuration {name} is 2D or a cascade, which this trainer is not. Use {CONFIGURATION}.")
-    origin = plans.origin or Origin(format_version=1, digest=info.digest, size="paper")
+    origin = plans.origin or _first_origin(model_folder(TRAINERS[network], plans, name), info)
     plans = plans.changed(origin=origin, label_manager="OverlapLabelManager")
+    if info.protocol.recipe.network != network:
+        _warn_of_other_network(plans, info, network)
     if configuration.architecture.network_class_name == CLASSES[network]:
         return plans
-    _check_trainer_suits(plans, name, info, network)
     recipe = recipe_for(plans, info, network)
     levels = configuration.architecture.arch_kwargs
     architecture = Architecture.model_validate(
@@ -38,31 +40,30 @@ def adopt_plans(plans: Plans, name: str, info: DatasetInfo, network: Network) ->
 
 
 def recipe_for(plans: Plans, info: DatasetInfo, network: Network) -> ResolvedRecipe:
+    """All that the protocol states holds for `network` too, even if it was written for the other one."""
     recipe = info.protocol.recipe
-    if recipe.network != network:
-        recipe = Recipe(network=network, **recipe.at(plans.ours.size).model_dump(include=SHARED_KEYS))
-    return resolve(recipe, plans.ours.size, plans.ours.format_version)
+    if recipe.network != network and plans.ours.format_version == 1:  # such a model goes on as it began
+        recipe = Recipe(**recipe.model_dump(include={"epochs", "steps_per_epoch"}))
+    return resolve(recipe.model_copy(update={"network": network}), plans.ours.size, plans.ours.format_version)
 
 
-def unusable_keys(plans: Plans, info: DatasetInfo, network: Network) -> list[str]:
-    """What the protocol's recipe states that `network` would be trained without."""
-    recipe = info.protocol.recipe.at(plans.ours.size)
-    if recipe.network == network:
-        return []
-    return list(recipe.model_dump(exclude_defaults=True, exclude={*SHARED_KEYS, "paper"}))
+def _first_origin(model: Path, info: DatasetInfo) -> Origin:
+    """For plans from one of nnU-Net's own planners. A model that was begun with them keeps its format."""
+    is_begun = any(model.glob("fold_*/*.pth"))
+    version = Plans.read(model / PLANS_FILE).ours.format_version if is_begun else PLANS_VERSION
+    return Origin.model_validate({"format_version": version, "digest": info.digest, "size": "paper"})
 
 
-def _check_trainer_suits(plans: Plans, name: str, info: DatasetInfo, network: Network) -> None:
-    """A model that an earlier release began with this trainer may go on as it began."""
-    dropped = unusable_keys(plans, info, network)
-    is_begun = any(model_folder(TRAINERS[network], plans, name).glob("fold_*/*.pth"))
-    if dropped and not is_begun:
-        planned = info.protocol.recipe.network
-        raise InputError(
-            f"The protocol {info.protocol.name} has a recipe for {planned}, whose {', '.join(dropped)} "
-            f"{TRAINERS[network]} would drop. Use `-tr {TRAINERS[planned]}`, or convert with a protocol whose "
-            f'recipe says network = "{network}".'
-        )
+def _warn_of_other_network(plans: Plans, info: DatasetInfo, network: Network) -> None:
+    planned = info.protocol.recipe.network
+    if plans.ours.format_version == 1:
+        fate = "These plans are from an earlier release, so only the recipe's length is kept"
+    else:
+        fate = "The rest of the recipe is kept"
+    log.warning(
+        "The protocol %s has a recipe for %s (%s), but this trains %s. %s.",
+        info.protocol.name, planned, TRAINERS[planned], network, fate,
+    )  # fmt: skip
 
 
 def stage_folder(model: Path, configuration: str) -> Path:

@@ -95,8 +95,7 @@ def _require_whole_replacement(target: Target, folds: Sequence[str], overwrite: 
     if not overwrite or not set(saved) <= set(folds):
         raise InputError(
             f"{target.folder} holds {named(saved)}, trained on other data or plans, which new folds cannot join. "
-            f"Move that folder away, or replace all of it with `train --folds {' '.join(sorted({*saved, *folds}))} "
-            "--overwrite`."
+            "Move that folder away, or replace them all: pass --overwrite and leave out none of those folds."
         )
 
 

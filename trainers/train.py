@@ -24,7 +24,7 @@ from nnunet_pelvic.model.profile import PROFILE_FILE
 from nnunet_pelvic.model.reading import read_model
 from nnunet_pelvic.model.recipe import Size
 from nnunet_pelvic.model.torch_backend import choose_device
-from nnunet_pelvic.trainers.adoption import model_folder, recipe_for, stage_folder, unusable_keys
+from nnunet_pelvic.trainers.adoption import model_folder, recipe_for, stage_folder
 from nnunet_pelvic.trainers.jobs import FoldJob, run_in_turn, trainer_for
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.profiling import write_profile
@@ -117,7 +117,8 @@ def run_plans(
 
         record_asked_folds(target.folder, folds)
         if jobs:
-            _warn_before_training(dataset, plans, is_slow=minutes is None and not slurm and not gpus)
+            if plans.ours.size != "small" and minutes is None and not slurm and not gpus:
+                log.warning("There is no GPU, and a full-size network takes months on a CPU. Consider `--size small`.")
             dataset.preprocess(plans)
             left = None if minutes is None else 60 * minutes - (time.monotonic() - began)
             _run_jobs(jobs, target.folder / "jobs", gpus, slurm, left)
@@ -158,15 +159,6 @@ def _folds_to_lock(target: Target, folds: Sequence[str]) -> list[str]:
         return sorted(folds)
     begun = [found.name.removeprefix("fold_") for found in target.folder.glob("fold_*/")]
     return sorted({*folds, *begun})
-
-
-def _warn_before_training(dataset: Dataset, plans: Plans, *, is_slow: bool) -> None:
-    if is_slow and plans.ours.size != "small":
-        log.warning("There is no GPU, and a full-size network takes months on a CPU. Consider `--size small`.")
-    network = trainer_for(plans).network_name
-    dropped = unusable_keys(plans, dataset.info, network)
-    if dropped:
-        log.warning("This model is a %s, so the protocol's %s do not apply to it.", network, ", ".join(dropped))
 
 
 def _turns(jobs: int, gpus: Sequence[str]) -> int:

@@ -3,7 +3,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.geometry.grid import Grid
-from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.plugin.preprocessor import PelvicPreprocessor
 from nnunet_pelvic.plugin.properties import describe_image, preprocessed_grid
 from nnunet_pelvic.trainers.preparation import Dataset
@@ -16,7 +16,7 @@ def test_labels_stay_in_place_when_the_voxels_are_doubled(trained):
     grid = Grid((48, 48, 48), tuple(np.divide(configuration.spacing, 2)))
     indices = np.moveaxis(np.indices(grid.shape), 0, -1)
     ball = np.linalg.norm(indices - [23.2, 24.1, 22.7], axis=-1) < 12
-    properties = describe_image(Mask.from_array(np.ones(grid.shape, bool), grid))
+    properties = describe_image(Volume(np.zeros(grid.shape, np.int16), grid))
 
     _, labels, properties = PelvicPreprocessor().run_case_npy(
         np.zeros((1, *grid.shape)), ball[None].astype(np.int8), properties, plans, configuration, dataset.json

@@ -14,8 +14,10 @@ from nnunet_pelvic.cohort.label_file import read_label_file
 from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.dicom.structure_set import read_structures
+from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.geometry.image_files import write_volume
 from nnunet_pelvic.inference.contour import Options, contour
+from nnunet_pelvic.model.provenance import Provenance
 from nnunet_pelvic.phantoms.export import write_export
 from tests.toy import dsc, toy_case, toy_protocol
 
@@ -61,7 +63,9 @@ def test_predict_agrees_with_contour_in_every_orientation_and_leads_to_an_rtstru
         predicted = tmp_path / "stock" / f"{code}.nii.gz"
         assert sitk.ReadImage(predicted).GetDirection() == sitk.ReadImage(images / f"{code}_0000.nii.gz").GetDirection()
         theirs = shapes(read_label_file(predicted))
+        theirs["Tube"] = theirs["Tube"].on(case.ct.grid).between(0, ours["Tube"].box[0].stop - 1)  # `contour` cuts it
         assert min(dsc(theirs[name], ours[name]) for name in ("Ball_L", "Ball_R", "Tube")) > 0.98
+    assert Provenance.read(tmp_path / "stock").trained_on == {scan_digest(toy_case(seed).ct) for seed in range(4)}
 
     dicom = write_export(case, tmp_path / "dicom", position="FFP", structures=False)
     assert cli("rtstruct", dicom, tmp_path / "stock" / "RAS.nii.gz", "-o", tmp_path / "rs.dcm").status == 0

@@ -22,7 +22,6 @@ from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.package import package
 from nnunet_pelvic.inference.segment import Segmenter, Settings
 from nnunet_pelvic.model.checkpoints import read_checkpoint
-from nnunet_pelvic.model.profile import FORMAT_VERSION
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.trainers.base import MaskedTrainer
 from nnunet_pelvic.trainers.train import train
@@ -88,7 +87,7 @@ def test_a_finished_model_is_brought_up_to_date_without_training(stored):
     assert train(1, folds=["all"]) == model
     updated = load_model(model)
     assert updated.identity == load_model(stored / "model").identity
-    assert json.loads((model / "profile.json").read_text())["format_version"] == FORMAT_VERSION
+    assert json.loads((model / "profile.json").read_text())["format_version"] == 2
     assert updated.trained_on == {scan_digest(read_volume(file)) for file in stored.glob("nnUNet_raw/*/imagesTr/*")}
 
 

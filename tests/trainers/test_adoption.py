@@ -1,23 +1,22 @@
-import pytest
 import torch
 
 from nnunet_pelvic import paths
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.trainers.adoption import adopt_plans, recipe_for
+from nnunet_pelvic.trainers.adoption import recipe_for
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.resunet import ResUNet3DTrainer
-from tests.toy import toy_protocol
+from tests.toy import RECIPE
 
 
-def test_a_trainer_that_would_drop_the_protocols_recipe_is_refused(trained):
+def test_the_other_networks_trainer_keeps_the_protocols_recipe_and_says_so(trained, caplog):
     dataset = Dataset(paths.raw_dataset(1))
-    with pytest.raises(InputError, match=r"learning_rate.*-tr PelvicSATrainer"):
-        ResUNet3DTrainer(dataset.plan("full").to_dict(), "3d_fullres", 0, dataset.json, torch.device("cpu"))
+    trainer = ResUNet3DTrainer(dataset.plan("full").to_dict(), "3d_fullres", 0, dataset.json, torch.device("cpu"))
+    assert trainer.initial_lr == RECIPE["learning_rate"]
+    assert trainer.configuration_manager.network_arch_init_kwargs["features_per_stage"] == RECIPE["features"]
+    assert "has a recipe for pelvic-unet" in caplog.text
 
 
-def test_a_protocol_that_states_only_the_length_of_its_run_suits_either_trainer(trained):
+def test_plans_of_an_earlier_release_go_on_with_the_recipe_that_they_began_with(trained):
     dataset = Dataset(paths.raw_dataset(1))
-    info = dataset.info.model_copy(update={"protocol": toy_protocol({"features": None, "learning_rate": None})})
-    plans = adopt_plans(dataset.plan("full"), "3d_fullres", info, "resunet3d")
-    assert plans.configuration().architecture.network_class_name.endswith("ResUNet3D")
-    assert recipe_for(plans, info, "resunet3d").epochs == 2
+    plans = dataset.plan("full")
+    earlier = plans.changed(origin=plans.ours.changed(format_version=1, size="paper"))
+    assert recipe_for(earlier, dataset.info, "resunet3d").learning_rate == 0.002
