@@ -39,6 +39,8 @@ def test_an_int8_package_is_made_and_run_offline_and_agrees_with_its_folder(trai
     write_mask_folder(toy_case(7), tmp_path / "p")
     printed = offline("contour", tmp_path / "p", "-m", tmp_path / "model.zip", "-o", tmp_path / "int8")
     assert printed.split()[-1] == "None"
+    packaged = load_model(tmp_path / "model.zip")
+    assert [packaged.identity_on("cpu", exact=exact).precision for exact in (False, True)] == ["int8", "float32"]
     contour(tmp_path / "p", trained.model, tmp_path / "folder")
     contour(tmp_path / "p", tmp_path / "model.zip", tmp_path / "exact", Options(exact=True))
     folder, *others = (find_cases(tmp_path / name).cases[0].structures() for name in ("folder", "int8", "exact"))
