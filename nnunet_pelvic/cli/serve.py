@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from nnunet_pelvic.cli.options import Device
+
 TlsFiles = Annotated[
     tuple[Path, Path, Path] | None,
     Option(metavar="CERTIFICATE KEY AUTHORITY", help="Use TLS in both directions, with these PEM files."),
@@ -33,6 +35,7 @@ def command(
     quiet_seconds: Annotated[float | None, Option(help="The wait after a series' last slice.  [default: 30]")] = None,
     keep_days: Annotated[float | None, Option(help="Delete images after this time.  [default: 7]")] = None,
     tls: TlsFiles = None,
+    device: Device = None,
 ) -> None:
     """Run a DICOM node that contours each CT it is sent."""
     from nnunet_pelvic.service.config import load_config
@@ -41,7 +44,7 @@ def command(
     settings = load_config(
         config, model=model, state=state, ae_title=ae_title, port=port, host=host, allow=allow or None, send_to=send_to,
         watch=watch, import_folder=import_folder, quiet_seconds=quiet_seconds, keep_days=keep_days,
-        tls=tls_settings(tls),
+        tls=tls_settings(tls), device=device,
     )  # fmt: skip
     warnings.filterwarnings("ignore", module="pydicom")  # they quote values from the headers
     for handler in logging.getLogger("nnunet_pelvic").handlers:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median_low
+
+from nnunet_pelvic.dicom.gaps import WIDE_GAP, missing_slices
+from nnunet_pelvic.geometry.grid import POSITION_TOLERANCE_MM
 
 MIN_SLICES = 8
-SAME_PLANE_MM = 0.01
-GAP_RATIO = 1.5  # one missing slice doubles the distance
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Slice:
         series: A digest of the patient and the series.
         name: A digest of the SOP Instance UID.
         content: A digest of the pixel values and their place; empty if they could not be read.
-        position: Along the slice's normal, in mm; None for a localiser.
+        position: Along the slice's normal, in mm; None for a localiser or a reformat.
         announced: How many images the header says there are.
         stored: Whether it is on the disk.
     """
@@ -37,7 +37,7 @@ class Slice:
 def planes(slices: Sequence[Slice]) -> list[Slice]:
     """One slice for each position, in order."""
     stack = sorted((s for s in slices if s.position is not None), key=lambda s: s.position or 0)
-    return stack[:1] + [b for a, b in pairwise(stack) if _distance(a, b) > SAME_PLANE_MM]
+    return stack[:1] + [b for a, b in pairwise(stack) if _distance(a, b) > POSITION_TOLERANCE_MM]
 
 
 def _distance(a: Slice, b: Slice) -> float:
@@ -51,16 +51,18 @@ def _numbered_through(slices: Sequence[Slice]) -> bool:
 
 def missing(slices: Sequence[Slice]) -> str | None:
     """Proof that slices are missing, if there is any."""
-    if owed := sum(not s.stored for s in slices):
+    owed = sum(not s.stored for s in slices)
+    if owed:
         return f"{owed} of its slices were refused, cut off or deleted"
-    pairs = list(pairwise(planes(slices)))
-    # Only unbroken numbering shows that slices are meant to lie further apart than they are thick.
-    numbered, typical = _numbered_through(slices), median_low([_distance(*pair) for pair in pairs] or [0])
-    for a, b in pairs:
+    stack = [s for s in planes(slices) if s.frames == 1]  # `contour` judges the frames within an object
+    gap = missing_slices([s.position or 0 for s in stack], [s.number for s in stack], [s.thickness for s in stack])
+    if gap or _numbered_through(slices):
+        return gap
+    # An export may be thinned out on purpose, but here the slices between may be with a second sender.
+    for a, b in pairwise(stack):
         thickness = max(a.thickness or 0, b.thickness or 0)
-        expected = max(typical, thickness) if numbered else min(typical, thickness or typical)
-        if _distance(a, b) > GAP_RATIO * expected:
-            return f"there is a gap of {_distance(a, b):.4g} mm between two slices"
+        if thickness and _distance(a, b) > WIDE_GAP * thickness:
+            return f"there is a gap of {_distance(a, b):.4g} mm between slices {thickness:g} mm thick"
     return None
 
 
@@ -76,8 +78,9 @@ def doubt(slices: Sequence[Slice], *, interrupted: bool) -> str | None:
         return "its transfer broke off, and has not been repeated"
     if len(numbers) > 1 and min(numbers) > 1:
         return f"its first image has the number {min(numbers)}"
-    if numbers and (absent := max(numbers) - min(numbers) + 1 - len(numbers)):
+    absent = max(numbers) - min(numbers) + 1 - len(numbers) if numbers else 0
+    if absent:
         return f"{absent} image numbers are missing"
-    if len(planes(slices)) < MIN_SLICES:
+    if sum(s.frames for s in planes(slices)) < MIN_SLICES:
         return f"it has fewer than {MIN_SLICES} slices"
     return None

@@ -132,6 +132,7 @@ class NodeConfig(Endpoint):
     state: Place
     model: Place | None = None
     rules: tuple[Rule, ...] = ()
+    device: str | None = None
     host: str = Field("127.0.0.1", min_length=1)
     allow: tuple[Sender, ...] = ()
     send_to: Peer | None = None
@@ -165,9 +166,10 @@ class NodeConfig(Endpoint):
         return next((rule.model for rule in self.rules if rule.fits(header)), self.model)
 
 
-def load_config(file: Path | None = None, **options: Any) -> NodeConfig:
+def load_config(file: Path | str | None = None, **options: Any) -> NodeConfig:
     """The settings in `file`, where `options` other than None do not replace them."""
-    values = read_toml(Path(file), "Write a Windows path in single quotes.") if file else {}
+    path = Path(file) if file else None
+    values = read_toml(path, "Write a Windows path in single quotes.") if path else {}
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: value.expanduser().absolute() for name, value in given.items() if isinstance(value, Path)}
-    return validated(NodeConfig, values | given, Path(file) if file else None)
+    return validated(NodeConfig, values | given, path)

@@ -1,20 +1,22 @@
 """Takes objects in, from the network or a folder, and deletes them when their time is up."""
 
-import hashlib
 import logging
 import shutil
 import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from io import BytesIO
+from pathlib import Path
 
-import numpy as np
-from pydicom import Dataset, dcmread
-from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, ImplicitVRLittleEndian
+from pydicom import Dataset
 
+from nnunet_pelvic.dicom.elements import open_dicom
+from nnunet_pelvic.dicom.index import Header, kind_of, read_header
+from nnunet_pelvic.service import arrival
 from nnunet_pelvic.service.completeness import Slice
 from nnunet_pelvic.service.config import NodeConfig
 from nnunet_pelvic.service.disk import digest, require_room, write_durably
@@ -23,9 +25,8 @@ from nnunet_pelvic.service.queue import Queue
 
 log = logging.getLogger(__name__)
 
-CT_CLASSES = (CTImageStorage, EnhancedCTImageStorage)
 DAY_S = 86400
-_PLACEMENT = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+MAX_STRUCTURE_SETS = 100  # in one frame of reference
 
 
 @dataclass(eq=False)
@@ -45,51 +46,100 @@ class Transfer:
 
 
 class Intake:
-    """The one writer of the images in the state folder."""
+    """The one writer of the images in the state folder. An object lies in `spool` while it is looked at."""
 
-    def __init__(self, config: NodeConfig, queue: Queue) -> None:
-        self.config, self.queue = config, queue
+    def __init__(self, config: NodeConfig, queue: Queue, spool: Path) -> None:
+        self.config, self.queue, self.spool = config, queue, spool
+        self.max_bytes = config.max_object_mb * 2**20
         self._lock = threading.Lock()
         self._open: set[Transfer] = set()
         self._unrecorded: dict[Slice, str] = {}  # refused while not even the queue could be written
 
     def take(self, content: bytes, transfer: Transfer) -> int:
-        """Store a DICOM file if it is CT, and return the status to answer with. Other objects are dropped."""
+        """Store a DICOM file if it is CT or a structure set, drop any other, and return the status to answer with."""
         try:
-            dataset = dcmread(BytesIO(content), force=True)
-            if (dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID) not in CT_CLASSES:
+            dataset = open_dicom(BytesIO(content), pixels=False)
+            if not kind_of(dataset):
+                raise ValueError("it does not say what it is")
+            if arrival.may_hold_a_target(dataset):
+                return self._take_structure_set(content)
+            if not arrival.is_image(dataset):
                 return SUCCESS
-            image = _identify(dataset)
+            image = arrival.identify(dataset)
         except Exception:  # pydicom has no one error for damaged data
             log.warning("Refused an object from %s whose header is damaged or lacks a UID.", transfer.sender)
             transfer.spoilt = True
             return NOT_UNDERSTOOD
+        return self._take_image(image, dataset, content, transfer)
+
+    @contextmanager
+    def _spooled(self, content: bytes) -> Iterator[Header]:
+        """The object as `contour` would see it. Raises `OSError` if the disk is full."""
+        if len(content) > self.max_bytes:
+            raise ValueError("too large")
+        file = self.spool / uuid.uuid4().hex
         try:
-            image = _measure(image, dataset, len(content), self.config.max_object_mb * 2**20)
+            file.write_bytes(content)
+            yield read_header(file) or Header(file, damage="it is not DICOM")
+        finally:
+            file.unlink(missing_ok=True)
+
+    def _take_structure_set(self, content: bytes) -> int:
+        """It may come before its CT or after it, so it waits under the name of their frame of reference."""
+        try:
+            with self._spooled(content) as header, self._lock:
+                folder = self.queue.structure_sets(arrival.frame_name(header))
+                if header.damage or len(list(folder.glob("*.dcm"))) >= MAX_STRUCTURE_SETS:
+                    raise ValueError("it cannot be used")
+                require_room(self.config.state, len(content), self.config.min_free_gb)
+                write_durably(folder / f"{digest(header.sop_uid)}.dcm", content)
+        except ValueError:
+            log.warning("Refused a structure set that is damaged, larger than max_object_mb, or one of too many.")
+            return NOT_UNDERSTOOD
+        except OSError as error:
+            log.warning("Refused a structure set: %s.", error.strerror)
+            return OUT_OF_RESOURCES
+        return SUCCESS
+
+    def add_structure_sets(self, series: str, image: Header) -> None:
+        """Put the structure sets in the frame of reference of `image` with its series, where `contour` finds them."""
+        with self._lock:
+            for file in self.queue.structure_sets(arrival.frame_name(image)).glob("*.dcm"):
+                write_durably(self.queue.images(series) / "structure-sets" / file.name, file.read_bytes())
+
+    def _take_image(self, image: Slice, dataset: Dataset, content: bytes, transfer: Transfer) -> int:
+        """A slice that is refused is noted too, so that its series waits for it."""
+        refusal = NOT_UNDERSTOOD
+        try:
+            with self._spooled(content) as header:
+                image = arrival.measure(image, header, dataset, self.max_bytes)
+        except OSError as error:
+            log.warning("Series %s: refused a slice: %s.", image.series, error.strerror)
+            refusal = OUT_OF_RESOURCES
         except Exception:
             log.warning("Series %s: refused a slice that is damaged or larger than max_object_mb.", image.series)
         with self._lock:
             self._open.add(transfer)
             transfer.series.add(image.series)
             try:
-                return self._store(image, content, transfer)
+                is_new = self.queue.expect(image, transfer.id, transfer.sender)
+                if not image.content:
+                    return refusal
+                if is_new:
+                    self._store(image, content)
             except (OSError, sqlite3.Error) as error:
                 log.warning("Series %s: refused a slice: %s.", image.series, error)
                 if isinstance(error, sqlite3.Error):
                     self._unrecorded[image] = transfer.sender
                 return OUT_OF_RESOURCES
+        return SUCCESS
 
-    def _store(self, image: Slice, content: bytes, transfer: Transfer) -> int:
-        if not self.queue.expect(image, transfer.id, transfer.sender):
-            return SUCCESS if image.content else NOT_UNDERSTOOD
-        if not image.content:
-            return NOT_UNDERSTOOD
+    def _store(self, image: Slice, content: bytes) -> None:
         if self.queue.count(image.series) > self.config.max_slices:
             raise OSError(f"the series has more than {self.config.max_slices} slices (max_slices)")
         require_room(self.config.state, len(content), self.config.min_free_gb)
         write_durably(self.queue.images(image.series) / f"{image.name}.dcm", content)
         self.queue.stored(image)
-        return SUCCESS
 
     def finish(self, transfer: Transfer, files: tuple[str, ...] = ()) -> None:
         """The sender has sent all that it meant to. A transfer that ends in any other way counts as broken off."""
@@ -108,8 +158,12 @@ class Intake:
 
     def purge(self) -> None:
         """Delete what came more than `keep_days` ago, except a structure set that still waits for its destination."""
+        deadline = time.time() - self.config.keep_days * DAY_S
         with self._lock:
-            for job in self.queue.older_than(time.time() - self.config.keep_days * DAY_S):
+            for folder in self.queue.structure_sets().glob("*"):
+                if folder.stat().st_mtime < deadline:
+                    shutil.rmtree(folder)
+            for job in self.queue.older_than(deadline):
                 self.queue.forget_images(job)
                 folders = [self.queue.images(job.id)] + [self.queue.result(job).parent] * (job.state != "sending")
                 for folder in filter(lambda path: path.exists(), folders):
@@ -119,50 +173,3 @@ class Intake:
                 elif job.state != "sending":
                     self.queue.update(job, purged=True)
                     log.info("Series %s: deleted from this node.", job.id)
-
-
-def _identify(dataset: Dataset) -> Slice:
-    if not dataset.SeriesInstanceUID or not dataset.SOPInstanceUID:
-        raise ValueError("a UID is empty")
-    series = digest(dataset.get("PatientID"), dataset.get("StudyInstanceUID"), dataset.SeriesInstanceUID)
-    return Slice(series, digest(dataset.SOPInstanceUID))
-
-
-def _number(dataset: Dataset, keyword: str) -> float | None:
-    """An optional number; one that is malformed counts as absent."""
-    try:
-        value = float(dataset.get(keyword))
-    except (TypeError, ValueError):
-        return None
-    return value if abs(value) < 2**31 else None
-
-
-def _measure(image: Slice, dataset: Dataset, size: int, max_bytes: float) -> Slice:
-    """`image` with its place in the series, and a digest that does not depend on how its pixels were encoded."""
-    frames = int(_number(dataset, "NumberOfFrames") or 1)
-    if max(size, 2 * frames * dataset.Rows * dataset.Columns) > max_bytes:
-        raise ValueError("too large")
-    position = None
-    counts = [_number(dataset, keyword) or 0 for keyword in ("ImagesInAcquisition", "NumberOfSeriesRelatedInstances")]
-    if dataset.SOPClassUID == EnhancedCTImageStorage:
-        position = float(_number(dataset, "ConcatenationFrameOffsetNumber") or 0)
-        counts = [_number(dataset, "InConcatenationTotalNumber") or 1 + ("ConcatenationUID" in dataset)]
-    elif "LOCALIZER" not in (dataset.get("ImageType") or ()):
-        along_row, along_column = np.array(dataset.ImageOrientationPatient, float).reshape(2, 3)
-        corner = np.asarray_chkfinite(dataset.ImagePositionPatient, float)
-        position = round(float(np.cross(along_row, along_column) @ corner), 3)
-    if "TransferSyntaxUID" not in dataset.file_meta:  # a file with no preamble
-        dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
-    pixels = hashlib.sha256(dataset.pixel_array.astype("<i4").tobytes()).hexdigest()
-    scale = [_number(dataset, keyword) for keyword in ("RescaleSlope", "RescaleIntercept")]
-    placement = [np.array(dataset.get(keyword) or (), float).round(3).tolist() for keyword in _PLACEMENT]
-    number = _number(dataset, "InstanceNumber")
-    return replace(
-        image,
-        content=digest(pixels, scale, placement, dataset.get("FrameOfReferenceUID")),
-        number=None if number is None else int(number),
-        position=position,
-        thickness=_number(dataset, "SliceThickness"),
-        announced=int(max(counts)),
-        frames=frames,
-    )

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from pydicom import uid
-from pydicom.pixels import get_decoder
 from pynetdicom import AE, AllStoragePresentationContexts, Association, evt
 from pynetdicom.pdu_primitives import A_RELEASE
 from pynetdicom.presentation import PresentationContext
@@ -25,7 +24,7 @@ VERIFICATION = "1.2.840.10008.1.1"
 PLAIN_SYNTAXES: list[str | uid.UID] = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
 LOSSLESS_SYNTAXES = [
     uid.ExplicitVRBigEndian, uid.RLELossless, uid.JPEGLosslessSV1, uid.JPEGLossless, uid.JPEGLSLossless,
-    uid.JPEG2000Lossless,
+    uid.JPEG2000Lossless, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL,
 ]  # fmt: skip
 
 
@@ -112,9 +111,8 @@ def listening(
     entity = _entity(own)
     entity.require_called_aet, entity.maximum_associations = True, own.max_associations
     entity.add_supported_context(VERIFICATION)
-    syntaxes = PLAIN_SYNTAXES + [syntax for syntax in LOSSLESS_SYNTAXES if get_decoder(syntax).is_available]
     for context in AllStoragePresentationContexts:
-        entity.add_supported_context(str(context.abstract_syntax), syntaxes)
+        entity.add_supported_context(str(context.abstract_syntax), [*PLAIN_SYNTAXES, *LOSSLESS_SYNTAXES])
 
     def on_open(event: evt.Event) -> None:
         _tune(event)

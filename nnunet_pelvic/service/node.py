@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from pydicom import Dataset, dcmread
 from pynetdicom import Association
 
+from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import require_writable
 from nnunet_pelvic.scratch import PRIVATE, clear_dead, held_folder
@@ -30,7 +31,7 @@ from nnunet_pelvic.service.watch import Watcher
 log = logging.getLogger(__name__)
 
 Contourer = Callable[[Path, Path, Path], Sequence[str] | None]
-"""Takes a folder of CT, a model and an output folder; writes ``<output>/<case>/rtstruct.dcm``; returns any flags."""
+"""Takes a series' folder, a model and an output folder; writes ``<output>/<case>/rtstruct.dcm``; returns any flags."""
 
 DOUBLINGS = 5  # of `retry_seconds`
 REPLACEMENT = "Replaces any earlier structure set of this CT: slices came or changed after that one was made."
@@ -40,15 +41,18 @@ _IDENTIFIERS = (
 )  # fmt: skip
 
 
-def model_contourer(models: set[Path]) -> Contourer:
-    """Contour with trained models. All are loaded now, so that a bad one is found before any patient is sent."""
-    from nnunet_pelvic.inference.contour import contour
+def model_contourer(config: NodeConfig) -> Contourer:
+    """Contour with trained models. All are loaded now, so that a bad one or a bad device stops the start."""
+    from nnunet_pelvic.inference.contour import Options, contour
     from nnunet_pelvic.inference.loading import load_model
 
-    loaded = {path: load_model(path) for path in sorted(models)}
+    loaded = {path: load_model(path) for path in sorted(config.models)}
+    for path, model in loaded.items():
+        log.info("%s: %s", path, model.identity_on(config.device))
+    options = Options(device=config.device)
 
     def contourer(images: Path, model: Path, output: Path) -> list[str]:
-        results = contour(images, loaded[model], output)
+        results = contour(images, loaded[model], output, options)
         return [flag for result in results if result.quality for flag in result.quality.messages]
 
     return contourer
@@ -67,8 +71,8 @@ def running(config: NodeConfig, contourer: Contourer | None = None) -> Iterator[
     if config.watch and not config.watch.is_dir():
         raise InputError(f"{config.watch} is not a folder, so it cannot be watched. Make it, or correct the path.")
     tls_context(config.tls, incoming=False)  # bad files stop the start, not the first delivery
-    for folder in (config.state, config.state / "images", config.state / "results"):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for folder in (config.state, config.state / "images", config.state / "results", config.state / "structure-sets"):
+        folder.mkdir(mode=PRIVATE, parents=True, exist_ok=True)
     if config.import_folder:
         require_writable(config.import_folder)
         config.import_folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +84,8 @@ def running(config: NodeConfig, contourer: Contourer | None = None) -> Iterator[
         for folder in (config.state, *config.state.glob("*/*/")):
             clear_dead(folder)
         queue = stack.enter_context(closing(Queue(config.state, create=True)))
-        node = _Node(config, queue, contourer or model_contourer(config.models))
+        spool = stack.enter_context(held_folder(config.state, "spool", mode=PRIVATE))
+        node = _Node(config, Intake(config, queue, spool), contourer or model_contourer(config))
         if config.allow:
             stack.enter_context(listening(config, config.host, node.store, senders=config.allow, released=node.release))
             log.info("Listening as %s on %s:%d.", config.ae_title, config.host, config.port)
@@ -120,18 +125,23 @@ def _repeating(step: Callable[[], None], pause_s: float) -> Iterator[None]:
 class _Node:
     """The steps of the work. Each has its own thread, and moves series from one state of the queue to the next."""
 
-    def __init__(self, config: NodeConfig, queue: Queue, contourer: Contourer) -> None:
-        self.config, self.queue, self.contourer = config, queue, contourer
-        self.intake = Intake(config, queue)
+    def __init__(self, config: NodeConfig, intake: Intake, contourer: Contourer) -> None:
+        self.config = config
+        self.intake = intake
+        self.queue = intake.queue
+        self.contourer = contourer
         self.transfers: WeakKeyDictionary[Association, Transfer] = WeakKeyDictionary()
         self.started = time.time()
 
     def store(self, association: Association, content: bytes) -> int:
         if association not in self.transfers:
             weak = ref(association)
-            self.transfers[association] = Transfer(
-                association.requestor.ae_title, lambda: (thread := weak()) is not None and thread.is_alive()
-            )
+
+            def is_alive() -> bool:
+                thread = weak()
+                return thread is not None and thread.is_alive()
+
+            self.transfers[association] = Transfer(association.requestor.ae_title, is_alive)
         return self.intake.take(content, self.transfers[association])
 
     def release(self, association: Association) -> None:
@@ -145,17 +155,25 @@ class _Node:
     def check(self) -> None:
         """Pass on each series that has come to rest and is whole."""
         for job in self.queue.jobs("receiving"):
-            if (silence := self._silence(job)) < self.config.quiet_seconds:
-                continue
-            slices = self.queue.slices(job.id)
-            if not (fault := missing(slices)) and not planes(slices):
-                self._move(job, "skipped", "It holds only localisers.")
-            elif fault:
-                self._hold(job, silence, f"Not whole: {fault}. Send it again.")
-            elif job.accepted != job.revision and (fault := doubt(slices, interrupted=self.queue.interrupted(job.id))):
-                self._hold(job, silence, f"Perhaps not whole: {fault}. Send it again, or use `status --accept`.")
-            else:
-                self._move(job, "sending" if self.queue.result(job).exists() else "contouring")
+            silence = self._silence(job)
+            if silence >= self.config.quiet_seconds:
+                self._check(job, silence)
+
+    def _check(self, job: Job, silence: float) -> None:
+        slices = self.queue.slices(job.id)
+        proof = missing(slices)
+        if proof:
+            self._hold(job, silence, f"Not whole: {proof}. Send it again.")
+            return
+        if not planes(slices):
+            self._move(job, "skipped", "It holds only localisers or reformats.")
+            return
+        sign = doubt(slices, interrupted=self.queue.interrupted(job.id))
+        is_accepted = job.accepted == job.revision
+        if sign and not is_accepted:
+            self._hold(job, silence, f"Perhaps not whole: {sign}. Send it again, or use `status --accept`.")
+            return
+        self._move(job, "sending" if self.queue.result(job).exists() else "contouring")
 
     def _hold(self, job: Job, silence: float, reason: str) -> None:
         if silence > self.config.give_up_minutes * 60:
@@ -191,8 +209,10 @@ class _Node:
             header = Dataset()
             try:
                 stack = planes(self.queue.slices(job.id))
-                file = self.queue.images(job.id) / f"{stack[0].name}.dcm"
-                self._contour(job, stack, header := dcmread(file, stop_before_pixels=True, force=True))
+                first = CtSeries.from_files([self.queue.images(job.id) / f"{stack[0].name}.dcm"])
+                header = first.header
+                self.intake.add_structure_sets(job.id, first.headers[0])
+                self._contour(job, stack, header)
             except InputError as error:
                 self._move(job, "set aside", _anonymous(str(error), header))
             except Exception as error:
@@ -214,9 +234,11 @@ class _Node:
             for report in results[0].parent.glob("quality.*"):
                 write_durably(self.queue.result(job).with_name(report.name), report.read_bytes())
         study = structure_set.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
-        if (used := len(study.RTReferencedSeriesSequence[0].ContourImageSequence)) < len(stack):
-            raise InputError(f"Only {used} of its {len(stack)} slices could be used. Send it again from its source.")
-        if notes := " ".join([REPLACEMENT] * job.replaces + list(flags)):  # the planner never sees this node's log
+        used = len(study.RTReferencedSeriesSequence[0].ContourImageSequence)
+        if used < len(stack):
+            raise InputError(f"Only {used} of its {len(stack)} slices make one scan. Send each scan as its own series.")
+        notes = " ".join([REPLACEMENT] * job.replaces + list(flags))
+        if notes:  # the planner never sees this node's log
             description = textwrap.shorten(f"{notes} {structure_set.get('StructureSetDescription') or ''}", 1024)
             structure_set.StructureSetDescription = description.encode("ascii", "replace").decode()
         structure_set.save_as(content := BytesIO())

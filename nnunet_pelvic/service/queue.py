@@ -118,6 +118,9 @@ class Queue:
     def images(self, series: str) -> Path:
         return self.state / "images" / series
 
+    def structure_sets(self, frame: str = "") -> Path:
+        return self.state / "structure-sets" / frame
+
     def result(self, job: Job) -> Path:
         return self.state / "results" / job.id / f"{job.revision}.dcm"
 

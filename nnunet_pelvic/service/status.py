@@ -8,9 +8,9 @@ from nnunet_pelvic.service.completeness import missing
 from nnunet_pelvic.service.queue import Job, Queue
 
 
-def status(state: Path) -> list[Job]:
+def status(state: Path | str) -> list[Job]:
     """Every series that the node with this state folder has seen, oldest first. The node need not be running."""
-    with closing(Queue(state)) as queue:
+    with closing(Queue(Path(state))) as queue:
         return queue.jobs()
 
 
@@ -21,7 +21,8 @@ def retry(state: Path, series: str, *, accept: bool = False) -> None:
         if not jobs:
             raise InputError(f"No series {series!r} is waiting, skipped or set aside in {state}. Copy its whole name.")
         job = jobs[0]
-        if cause := missing(queue.slices(job.id)):
+        cause = missing(queue.slices(job.id))
+        if cause:
             raise InputError(f"Series {job.id} cannot be contoured: {cause}. Send it again.")
         accepted = job.revision if accept else job.accepted
         if not queue.update(job, state="receiving", reason="", attempts=0, due=0, accepted=accepted):

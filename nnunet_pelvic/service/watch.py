@@ -1,18 +1,21 @@
-"""Takes CT from an export folder, which is only ever read."""
+"""Takes CT from an export folder and the zips in it, which is only ever read."""
 
 import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnunet_pelvic.files import PARTIAL_PREFIX
+from nnunet_pelvic.cohort.tree import Tree, is_zip
+from nnunet_pelvic.dicom.index import read_header
+from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.scratch import PARTIAL_PREFIX
 from nnunet_pelvic.service.disk import digest
-from nnunet_pelvic.service.intake import CT_CLASSES, Intake, Transfer
+from nnunet_pelvic.service.intake import Intake, Transfer
 from nnunet_pelvic.service.network import OUT_OF_RESOURCES
 
 log = logging.getLogger(__name__)
 
-HEAD_BYTES = 4096  # holds the SOP Class UID
+KINDS = ("CT", "LOCALIZER", "PICTURE", "RTSTRUCT", "")  # the last is too damaged to say
 SETTLED_SCANS = 3  # enough to notice a file, see it unchanged, and take it
 
 
@@ -33,6 +36,7 @@ class Watcher:
         self.folder, self.intake = folder, intake
         self._previous: set[str] = set()
         self._spells: dict[str, _Spell] = {}
+        self._bad_zips: set[str] = set()  # tried again when they change, or when the node is started again
 
     def scan(self) -> None:
         if not self.folder.is_dir():
@@ -43,8 +47,9 @@ class Watcher:
             for path in (Path(folder, name) for name in sorted(names)):
                 if path.is_file():
                     stat = path.stat()
-                    present.add(version := digest(path, stat.st_size, stat.st_mtime_ns))
-                    if not self.intake.queue.watched(version):
+                    version = digest(path, stat.st_size, stat.st_mtime_ns)
+                    present.add(version)
+                    if version not in self._bad_zips and not self.intake.queue.watched(version):
                         self._consider(path, version, self._spells.setdefault(folder, _Spell()))
         self._previous = present
         for folder, spell in list(self._spells.items()):
@@ -56,25 +61,41 @@ class Watcher:
     def _consider(self, path: Path, version: str, spell: _Spell) -> None:
         if version in spell.taken:
             return
+        if not is_zip(path) and not _is_wanted(path):
+            spell.taken.add(version)
+            return
+        spell.idle_scans = 0
+        if version not in self._previous:
+            return
         try:
-            with path.open("rb") as file:
-                head = file.read(HEAD_BYTES)
-                if head and not _is_ct(head):
-                    spell.taken.add(version)
-                    return
-                spell.idle_scans = 0
-                if version not in self._previous:
-                    return
-                # One byte past the limit is enough to have it refused.
-                content = head + file.read(int(self.intake.config.max_object_mb * 2**20) + 1)
-            if not content or self.intake.take(content, spell.transfer) != OUT_OF_RESOURCES:
-                spell.taken.add(version)
+            is_done = self._take_zip(path, spell.transfer) if is_zip(path) else self._take(path, spell.transfer)
+        except InputError:  # its message, like any path here, may name the patient
+            log.warning("A watched zip cannot be unpacked: it is unfinished, damaged, locked or too large.")
+            self._bad_zips.add(version)
         except OSError as error:
-            spell.idle_scans = 0
-            if not spell.warned:  # its path may name the patient
+            if not spell.warned:
                 log.warning("A watched file cannot be read (%s), so the series beside it wait.", error.strerror)
             spell.warned = True
+        else:
+            if is_done:
+                spell.taken.add(version)
+
+    def _take(self, path: Path, transfer: Transfer) -> bool:
+        """False if it is worth trying again."""
+        with path.open("rb") as file:
+            content = file.read(int(self.intake.max_bytes) + 1)  # one byte past the limit is enough to have it refused
+        return self.intake.take(content, transfer) != OUT_OF_RESOURCES
+
+    def _take_zip(self, path: Path, transfer: Transfer) -> bool:
+        tree = Tree()
+        tree.add_zip(path, ())
+        if tree.problems:  # with a zip inside it
+            raise InputError(tree.problems[0])
+        members = [file for files in tree.folders.values() for file in files if _is_wanted(file)]
+        refused = [file for file in members if not self._take(file, transfer)]
+        return not refused
 
 
-def _is_ct(head: bytes) -> bool:
-    return any(sop_class.encode() in head for sop_class in CT_CLASSES)
+def _is_wanted(path: Path) -> bool:
+    header = read_header(path)
+    return header is not None and header.kind in KINDS

@@ -14,7 +14,12 @@ from pathlib import Path
 
 import pytest
 from pydicom import dcmread
-from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, RTStructureSetStorage
+from pydicom.uid import (
+    CTImageStorage,
+    ExplicitVRLittleEndian,
+    LegacyConvertedEnhancedCTImageStorage,
+    RTStructureSetStorage,
+)
 from pynetdicom import AE, evt
 
 from nnunet_pelvic.phantoms.anatomy import phantom
@@ -110,7 +115,8 @@ class Clinic:
     @contextmanager
     def association(self, title="CT1", *, syntax=ExplicitVRLittleEndian, called="NNUNET_PELVIC", tls=None):
         entity = AE(title)
-        entity.add_requested_context(CTImageStorage, syntax)
+        for sop_class in (CTImageStorage, LegacyConvertedEnhancedCTImageStorage, RTStructureSetStorage):
+            entity.add_requested_context(sop_class, syntax)
         association = entity.associate(HOST, self.port, ae_title=called, tls_args=tls and (tls, HOST))
         yield association
         association.release()

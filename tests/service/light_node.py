@@ -16,5 +16,5 @@ def outline(images, model, output):
 
 
 if __name__ == "__main__":
-    node.model_contourer = lambda models: outline
+    node.model_contourer = lambda config: outline
     main()

@@ -1,5 +1,7 @@
 """The node with a trained model in place of the light contourer."""
 
+import shutil
+
 import pytest
 from pydicom import dcmread
 
@@ -30,3 +32,32 @@ def test_a_series_comes_back_contoured_and_another_site_is_set_aside(tps, traine
 def test_a_bad_model_stops_the_start(tps, tmp_path):
     with pytest.raises(InputError, match="not a model folder"), running(tps.config(model=tmp_path)):
         pass
+
+
+def test_damaged_weights_stop_the_start(clinic, trained, tmp_path):
+    model = shutil.copytree(trained.model, tmp_path / "model")
+    checkpoint = model / "fold_0" / "checkpoint_final.pth"
+    content = bytearray(checkpoint.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 2000] = bytes(2000)
+    checkpoint.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"), running(clinic.config(model=model)):
+        pass
+
+
+def test_a_device_that_is_not_there_stops_the_start(clinic, trained):
+    with pytest.raises(InputError, match="cuda:99"), running(clinic.config(model=trained.model, device="cuda:99")):
+        pass
+
+
+def test_an_open_end_is_cut_2_cm_past_a_target_that_came_with_the_ct(tps, trained, tmp_path):
+    case = toy_case(7)
+    datasets = sorted(map(dcmread, write_export(case, tmp_path / "export").iterdir()), key=lambda d: d.Modality)
+    with running(tps.config(model=trained.model)):
+        tps.send(datasets)
+        tps.job("sent")
+    assert top(tps.received[0], "Tube") == pytest.approx(top(datasets[-1], "PTV") + 20, abs=3)
+
+
+def top(structure_set, name):
+    index = [roi.ROIName for roi in structure_set.StructureSetROISequence].index(name)
+    return max(contour.ContourData[2] for contour in structure_set.ROIContourSequence[index].ContourSequence)
