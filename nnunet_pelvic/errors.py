@@ -11,7 +11,8 @@ from collections.abc import Iterable
 COMMAND_LINE = "NNUNET_PELVIC_COMMAND_LINE"  # in the environment, so that a command's Slurm jobs speak as it does
 
 _SWITCHES = "add blind exact exclude-metal force keyholes metrics-only overwrite skip-unpredicted verify"
-_VALUES = """add-to compare cut-above device dose-unit exclude folds host import-folder keys manual-minutes minutes
+_VALUES = """add-to cohort compare criteria keep
+    cut-above device dose-unit exclude folds host import-folder keys manual-minutes minutes
     model orientation output plan port protocol pseudonyms ratings send-to series size slurm stage state structure-set
     template test times tps-dvh unlabelled watch allow width workers"""
 ARGUMENTS = {
@@ -27,6 +28,7 @@ ARGUMENTS = {
     "--slurm-minutes": "Slurm(minutes=)",
     "--slurm-option": "Slurm(options=)",
     "--suffix": "suffixes=",
+    "--test-case": "test_cases=",
     "--tolerance": "tolerance_mm=",
     "-m": "model=",
     "-o": "output=",

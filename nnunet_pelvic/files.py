@@ -15,7 +15,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from nnunet_pelvic.errors import InputError
@@ -312,18 +312,9 @@ def new_file(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
         _publish_file(workplace / path.name, path)
 
 
-def new_folder(path: Path, *, overwrite: bool = False):  # type: ignore[no-untyped-def]
-    """As `output_folder`, for a folder that is not there yet."""
-    return _replacing(path) if overwrite else output_folder(path, {}, inputs=(), overwrite=False)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    names: dict[str, Ours] = {}
-    with output_folder(path, names, inputs=(), overwrite=True) as partial:
-        yield partial
-        for entry in partial.iterdir():
-            names[f"{entry.name}/*" if entry.is_dir() else entry.name] = lambda _: True
+def new_folder(path: Path) -> AbstractContextManager[Path]:
+    """As `output_folder`, for a folder that holds nothing yet."""
+    return output_folder(path, {}, inputs=(), overwrite=False)
 
 
 def write_json(path: Path, content: object) -> None:

@@ -42,11 +42,16 @@ def read_text(path: Path, *, errors: str = "strict") -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
 
 
+def _fitting_marks(text: str) -> list[str]:
+    return [mark for mark, form in _NUMBERS.items() if form.fullmatch(text)]
+
+
 def decimal_mark(texts: Iterable[str]) -> str | None:
     """The decimal mark that these cells prove to be in use; None if they show both or neither."""
     marks = set()
     for text in texts:
-        if len(fitting := [mark for mark, form in _NUMBERS.items() if form.fullmatch(text)]) == 1:
+        fitting = _fitting_marks(text)
+        if len(fitting) == 1:
             marks.add(fitting[0])
     return marks.pop() if len(marks) == 1 else None
 
@@ -54,7 +59,7 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
 def parse_number(text: str, where: str, decimal: str | None = None) -> float:
     """A finite number with either decimal mark. ``1,234`` and ``1.234`` are read only if `decimal` is known."""
     text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
-    marks = [mark for mark, form in _NUMBERS.items() if form.fullmatch(text)]
+    marks = _fitting_marks(text)
     if _MAYBE_THOUSANDS.fullmatch(text):
         if decimal is None:
             raise InputError(
@@ -107,7 +112,8 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[
                 and "".join(text.split("\n")[line - 1 : reader.line_num]).count('"') % 2
             ):
                 raise csv.Error("a quotation mark is not closed")
-            if any(stripped := [re.sub(f"{_CELL_START}'{_FORMULA}", r"\1", cell).strip() for cell in cells]):
+            stripped = [re.sub(f"{_CELL_START}'{_FORMULA}", r"\1", cell).strip() for cell in cells]
+            if any(stripped):
                 yield line, stripped
             line = reader.line_num + 1
     except csv.Error as error:
@@ -170,7 +176,11 @@ def _column_mark(cells: list[str], usual: str | None) -> str | None:
 
 
 def _find_header(text: str, names: Mapping[str, str], required: Sequence[str], path: Path) -> tuple[str, int]:
-    """The delimiter, and the number of lines above the header."""
+    """The delimiter, and the number of lines above the header.
+
+    The delimiter is the one that yields the headings. `csv.Sniffer` guesses from counts, which titles, decimal commas
+    and a single column all mislead.
+    """
     missing = list(required)
     for start, line in enumerate(text.split("\n", 200)[:200]):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):

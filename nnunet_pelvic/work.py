@@ -26,10 +26,12 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
         yield from items
         return
     from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track as bar
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-    yield from bar(items, escape(description), total, console=Console(stderr=True, emoji=False), transient=True)
+    label = TextColumn("{task.description}", markup=False)  # it may hold a case's name
+    columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        yield from progress.track(items, total, description=description)
 
 
 def each(
