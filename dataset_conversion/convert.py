@@ -182,15 +182,20 @@ def _existing(dataset_id: int, exports: list[Path], keys: Path) -> Path | None:
     if len(raw) > 1:
         raise InputError(f"{raw[0]} and {raw[1].name} have one number. Move one away, or choose another number.")
     for folder in raw + preprocessed:
-        ours = read_info(folder) or (folder / MANIFEST).exists()
-        has_key = any(key.name.startswith(f"{folder.name}-") for key in keys.glob("*.csv"))
-        someone_elses = read_json(folder / "dataset.json") is not None or not has_key
-        if not ours and someone_elses and any(folder.glob("*")):
+        if any(folder.glob("*")) and not _is_ours(folder, keys):
             raise InputError(
                 f"{folder} already exists, and was not made by `convert`, so it is never replaced. "
                 "Choose another number, or move it away."
             )
     return next(iter(raw), None)
+
+
+def _is_ours(folder: Path, keys: Path) -> bool:
+    """Whether a raw or preprocessed dataset comes from `convert`. Its description decides, unless that is lost."""
+    if read_json(folder / "dataset.json") is not None:
+        return read_info(folder) is not None
+    has_manifest = (paths.root("nnUNet_raw") / folder.name / MANIFEST).exists()
+    return has_manifest or any(key.name.startswith(f"{folder.name}-") for key in keys.glob("*.csv"))
 
 
 def _find(

@@ -93,7 +93,10 @@ def lay_out(entries: list[Entry], protocol: Protocol, earlier: Roster, test: flo
     same_cohort = set(cases) == {name for name, member in earlier.members.items() if member.present}
     first_split = all(member.split != "test" for member in earlier.members.values())
     may_move = request != earlier.request and (same_cohort or first_split or (new and earlier.request is not None))
-    held = hold_out(patients, test, may_move=may_move)
+    if new and test is None:  # a new dataset holds out nobody unasked
+        held = hold_out(patients, 0, may_move=True)
+    else:
+        held = hold_out(patients, test, may_move=may_move)
     folds = make_folds([patient for patient in patients if patient not in held])
 
     fold_of = {name: number for number, fold in enumerate(folds) for name in fold["val"]}

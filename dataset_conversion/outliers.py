@@ -1,6 +1,7 @@
 """Contours whose size is unlike that of the same structure in other patients."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -17,6 +18,7 @@ OUTLIER_SCORE = 3.5  # robust standard deviations of the logarithm
 MIN_PATIENTS = 3
 UNUSUAL_FACTOR = 1.7
 GROSS_FACTOR = 4.0
+GROSS_FACTOR_IF_UNKNOWN = 6.0
 GROSS_FACTOR_IF_ELASTIC = 10.0  # a full bladder beside empty ones is sound
 
 
@@ -43,7 +45,8 @@ class Size:
 
 def gross_outliers(sizes: Mapping[T, Size], spec: StructureSpec) -> dict[T, str]:
     """The cases whose contour cannot well be this structure, each with a sentence."""
-    if spec.kind in ("GTV", "CTV", "PTV"):
+    is_target = re.search("[GCIP]TV", f"{spec.kind} {spec.name}", re.IGNORECASE)
+    if is_target:
         return {}
     largest = spec.organ.largest_cc if spec.organ else math.inf
     absurd = {
@@ -52,8 +55,10 @@ def gross_outliers(sizes: Mapping[T, Size], spec: StructureSpec) -> dict[T, str]
         if size.volume_cc > largest
     }
     others = {case: size for case, size in sizes.items() if case not in absurd}
-    elastic = spec.organ is None or spec.organ.elastic
-    return absurd | outliers(others, spec, GROSS_FACTOR_IF_ELASTIC if elastic else GROSS_FACTOR)
+    factor = GROSS_FACTOR_IF_UNKNOWN
+    if spec.organ:
+        factor = GROSS_FACTOR_IF_ELASTIC if spec.organ.elastic else GROSS_FACTOR
+    return absurd | outliers(others, spec, factor)
 
 
 def outliers(sizes: Mapping[T, Size], spec: StructureSpec, factor: float = UNUSUAL_FACTOR) -> dict[T, str]:

@@ -118,7 +118,8 @@ def _statement(rows: Sequence[Row], protocol: Protocol, organs: Iterable[str]) -
     keep: set[str] = set()
     for row in rows:
         absent |= named_structures(row["absent"], protocol, f"{row.where}, column absent")
-        keep |= named_overrulings(row["keep"], protocol, f"{row.where}, column keep")
+        kept = EVERYTHING if plain(row["keep"]) in YES else row["keep"]
+        keep |= named_overrulings(kept, protocol, f"{row.where}, column keep")
         absent |= {name for name in organs if _choice(row, name, STATES) == "absent"}
         keep |= {name for name in organs if _choice(row, name, STATES) == "keep"}
     sex = _agreed(rows, {"sex": SEXES})
@@ -148,8 +149,6 @@ def _agreed(rows: Sequence[Row], columns: Mapping[str, Mapping[T, Sequence[str]]
 
 def named_overrulings(text: str, protocol: Protocol, where: str) -> set[str]:
     """The structures and kinds of doubt that a text lists, or `EVERYTHING`."""
-    if plain(text) in YES:
-        return {EVERYTHING}
     return named_structures(text, protocol, where, (EVERYTHING, *get_args(Reason)))
 
 

@@ -37,11 +37,14 @@ def export(tmp_path) -> Path:
 def patient(export):
     """Write a mask folder of 4 mm voxels with SimpleITK alone, and return its masks. None removes an organ."""
 
-    def write(name, seed, changes=None, *, metal=None, into=export, orientation="LPS"):
+    def write(name, seed, changes=None, *, metal=None, fat=None, offset=0, into=export, orientation="LPS"):
         ct = np.full(SHAPE, -1000, np.int16)
         ct[:, 2:-2, 2:-2] = np.random.default_rng(seed).integers(-50, 80, (12, 20, 36))
         if metal:
             ct[metal] = 3071
+        if fat:
+            ct[fat] = -100
+        ct += offset
         masks = {}
         for roi, where in (ORGANS | (changes or {})).items():
             if where is not None:

@@ -1,4 +1,3 @@
-import csv
 import gzip
 import json
 import os
@@ -7,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import SimpleITK as sitk
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.case import Structure
@@ -18,35 +16,9 @@ from nnunet_pelvic.dataset_conversion.splits import Patient, group_patients, mak
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
+from tests.dataset_conversion.reading import document, key_of, read, regions, snapshot, unknown
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def read(path):
-    return sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(path), "LPS"))
-
-
-def document(result, name="dataset.json"):
-    return json.loads((result.folder / name).read_text())
-
-
-def key_of(result):
-    with result.key.open(encoding="utf-8") as file:
-        return {row["case"]: row for row in csv.DictReader(file)}
-
-
-def regions(result, case):
-    """The masks of a case as nnU-Net reads them."""
-    labels = read(result.folder / "labelsTr" / f"{key_of(result)[case]['pseudonym']}.nii.gz")
-    return {name: np.isin(labels, codes) for name, codes in document(result)["labels"].items()}
-
-
-def unknown(result, case):
-    return document(result)["nnunet_pelvic"]["cases"][key_of(result)[case]["pseudonym"]]["unknown"]
-
-
-def snapshot(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -89,7 +61,7 @@ def test_labels_are_consecutive_as_nnunet_requires(cohort, protocol):
     assert values.tolist() == list(range(len(values)))
 
 
-def test_absent_and_empty_structures_are_unknown(patient, export, protocol):
+def test_missing_and_empty_masks_are_unknown(patient, export, protocol):
     patient("a", 0)
     masks = patient("b", 1, {"Rectum": None, "LargeBowel": np.s_[0:0]})
     result = convert(export, 1, protocol)
@@ -261,7 +233,7 @@ def test_overwriting_removes_what_is_stale_and_keeps_models_and_keys(cohort, pro
 def test_someone_elses_dataset_is_left_alone(cohort, protocol, root):
     (paths.root(root) / "Dataset001_Liver" / "imagesTr").mkdir(parents=True)
     with pytest.raises(InputError, match="Dataset001_Liver already exists"):
-        convert(cohort(1), 1, protocol)
+        convert(cohort(1), 1, protocol, overwrite=True)
 
 
 def test_a_dataset_is_not_replaced_from_its_own_files(cohort, protocol):
