@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -138,30 +138,25 @@ def convert(
                 )
             if cause and only_compare:
                 layout, left_out = plan(write=True)
-            unchanged = None if cause else existing
-            folder = unchanged or raw / _folder_name(dataset_id, protocol)
-            on_disk = read_info(unchanged) if unchanged else None
-            stem = f"{folder.name}-{(on_disk or layout.info).digest[:8]}"
-            if unchanged:
-                save_roster(layout.roster, keys, dataset_id)
-                key = write_key(keys, stem, layout, sources, left_out)
-            else:
-                written = written_files(existing, earlier.members) if existing else []
-                with output_folder(existing or folder, as_contents(written), inputs=(), overwrite=True) as partial:
-                    write_dataset(layout, staging, partial, workers)
-                    save_roster(layout.roster, keys, dataset_id)
-                    key = write_key(keys, stem, layout, sources, left_out)
+            changed = existing is None or cause is not None
+            folder = existing if existing and not changed else raw / _folder_name(dataset_id, protocol)
+            with ExitStack() as publishing:
+                if changed:
+                    written = as_contents(written_files(existing, earlier.members) if existing else ())
+                    output = output_folder(existing or folder, written, inputs=(), overwrite=True)
+                    write_dataset(layout, staging, publishing.enter_context(output), workers)
                     for preprocessed in paths.dataset_folders("nnUNet_preprocessed", dataset_id):
                         remove_derived(preprocessed)
-                _name_alike(dataset_id, folder.name)
-        current = {entry.record.signature for entry in layout.cases.values()}
-        for path in staging.records.iterdir():
-            if path.stem not in current:
-                remove(path)
+                info = layout.info if changed else read_info(folder) or layout.info  # format 1 keeps its digest
+                save_roster(layout.roster, keys, dataset_id)  # no pseudonym is published before it is on record
+                key = write_key(keys, f"{folder.name}-{info.digest[:8]}", layout, sources, left_out)
+        if changed:
+            _name_alike(dataset_id, folder.name)
+        staging.keep_only(entry.record for entry in layout.cases.values())
     report(layout, left_out, test)
     training, held_out = tuple(layout.info.cases), tuple(layout.info.held_out)
     doubted = tuple(doubted_contours(layout))
-    return Conversion(folder, key, training, held_out, tuple(left_out), layout.dropped, not unchanged, doubted)
+    return Conversion(folder, key, training, held_out, tuple(left_out), layout.dropped, changed, doubted)
 
 
 def _existing(dataset_id: int, exports: list[Path], keys: Path) -> Path | None:

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -82,21 +82,19 @@ def lay_out(entries: list[Entry], protocol: Protocol, earlier: Roster, test: flo
     """Give pseudonyms, splits and codes.
 
     Args:
-        new: Whether the roster is another dataset's.
+        new: Whether this dataset number has no roster of its own, so that `earlier` is empty or another's.
     """
     cases = _give_pseudonyms(entries, earlier)
     members = {name: Member.of(entry.source, entry.record) for name, entry in cases.items()}
-    patients = [_patient(group, cases, members, earlier, protocol) for group in _groups(members)]
+    groups = group_patients({name: member.marks for name, member in members.items()})
+    patients = [_patient(group, cases, members, earlier, protocol) for group in groups]
 
-    # Patients change sides only when the user asks for another split, and not because the cohort changed.
     request = digest(None if test is None else float(test), [p.cases for p in patients if p.named == "test"])
-    same_cohort = set(cases) == {name for name, member in earlier.members.items() if member.present}
-    first_split = all(member.split != "test" for member in earlier.members.values())
-    may_move = request != earlier.request and (same_cohort or first_split or (new and earlier.request is not None))
+    may_move = _asks_for_another_split(request, cases, earlier, new=new)
     if new and test is None:  # a new dataset holds out nobody unasked
-        held = hold_out(patients, 0, may_move=True)
-    else:
-        held = hold_out(patients, test, may_move=may_move)
+        test = 0
+        may_move = True
+    held = hold_out(patients, test, may_move=may_move)
     folds = make_folds([patient for patient in patients if patient not in held])
 
     fold_of = {name: number for number, fold in enumerate(folds) for name in fold["val"]}
@@ -115,6 +113,16 @@ def lay_out(entries: list[Entry], protocol: Protocol, earlier: Roster, test: flo
     return Layout(info, cases, folds, dropped, Roster(members=roster, issued=issued, request=request), tuple(moved))
 
 
+def _asks_for_another_split(request: str, cases: Collection[str], earlier: Roster, *, new: bool) -> bool:
+    """Patients change sides only because the user wants that, and never because the cohort changed."""
+    if request == earlier.request:
+        return False
+    same_cohort = set(cases) == {name for name, member in earlier.members.items() if member.present}
+    first_split = all(member.split != "test" for member in earlier.members.values())
+    differs_from_other_dataset = new and earlier.request is not None  # format 1 does not say what was asked
+    return same_cohort or first_split or differs_from_other_dataset
+
+
 def _give_pseudonyms(entries: list[Entry], earlier: Roster) -> dict[str, Entry]:
     """Newcomers are numbered in the order of their hashes, which reveals nothing."""
     ordered = sorted(entries, key=lambda entry: (entry.record.content, entry.source.name))
@@ -122,10 +130,6 @@ def _give_pseudonyms(entries: list[Entry], earlier: Roster) -> dict[str, Entry]:
     newcomers = [entry.source for entry in ordered if entry.source not in names]
     names |= {source: f"case_{number:04d}" for number, source in enumerate(newcomers, earlier.issued + 1)}
     return dict(sorted(((names[entry.source], entry) for entry in ordered), key=lambda item: item[0]))
-
-
-def _groups(members: Mapping[str, Member]) -> list[list[str]]:
-    return group_patients({name: member.marks for name, member in members.items()})
 
 
 def _patient(

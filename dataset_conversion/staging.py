@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,6 +113,12 @@ class Staging:
         with new_file(record_file, overwrite=True) as partial:
             partial.write_text(record.model_dump_json(), encoding="utf-8")
         return record
+
+    def keep_only(self, records: Iterable[Record]) -> None:
+        current = {record.signature for record in records}
+        for file in self.records.glob("*.json"):
+            if file.stem not in current:
+                file.unlink()
 
     def _read(self, source: CaseSource, stated: Statement, signature: str) -> tuple[Record, Volume, np.ndarray]:
         audit, ct, masks = examine(source, self.protocol, stated)
