@@ -20,7 +20,7 @@ from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 HELD_OUT = "held_out"
 MANIFEST = "written.json"
 DOCUMENTS = ("dataset.json", "splits_final.json")
-DERIVED = (*DOCUMENTS, "dataset_fingerprint.json", "gt_segmentations", "*Plans*", ".partial-*")
+DERIVED = (*DOCUMENTS, "dataset_fingerprint.json", "gt_segmentations", "*Plans*", ".preprocessing.lock")
 
 
 class Manifest(Table):
@@ -102,7 +102,7 @@ def remove_derived(preprocessed: Path) -> None:
         content = read_json(entry) if entry.suffix == ".json" and entry.is_file() else None
         plans = isinstance(content, dict) and "plans_name" in content
         data = any(entry.glob("case_*.pkl"))
-        if plans or data or (named and entry.suffix in ("", ".json")):
+        if plans or data or (named and entry.suffix in ("", ".json", ".lock")):
             remove(entry)
     prune(preprocessed)
 
