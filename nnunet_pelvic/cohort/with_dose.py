@@ -84,7 +84,7 @@ def read_with_dose(structures: Path, dose: Path, choice: Choice, unit: str | Non
     if scan.doses and unit:
         raise InputError(f"{dose} is DICOM, which states its own unit. Leave out --dose-unit.")
     volume = scan.dose() or _image_dose(dose, files, unit)
-    assumed = assumption([header.file for header in scan.dose_files]) if scan.doses else ""
+    assumed = assumption([header.file for header in scan.dose_files]) if any(h.groups for h in scan.doses) else ""
     grid = None
     with suppress(InputError):
         if case is not None:

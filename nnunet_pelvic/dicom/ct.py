@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
@@ -164,11 +165,11 @@ class CtSeries:
         """The slices from the feet to the head, and their grid with rows and columns as stored."""
         self._require_usable()
         self._require_one_frame()
-        self._require_alike()
-        one_slice = self._slice_grid(self.images[0])
+        images = self._alike()
+        one_slice = self._slice_grid(images[0])
         require_plausible(one_slice, self._name)  # before any pixel is read
         normal = np.array(one_slice.axes[0])
-        images = sorted(self.images, key=lambda image: normal @ image.position)
+        images = sorted(images, key=lambda image: normal @ image.position)
         images = self._one_pass(images, normal)
         images = self._one_on_each_plane(images, normal)
         if len(images) < 2:
@@ -215,14 +216,23 @@ class CtSeries:
             "Export one scan alone, and anonymise all its slices in one run",
         )
 
-    def _require_alike(self) -> None:
+    def _alike(self) -> list[Image]:
+        """Slices must have one layout. Others are dropped only if the structure sets list exactly those that have."""
         layouts = np.array([(*i.storage.shape, *i.spacing, *i.orientation) for i in self.images])
-        odd = np.abs(layouts - np.median(layouts, axis=0)).max(axis=1)
-        if odd.max() > DIRECTION_TOLERANCE:
+        listed = np.array([image.sop_uid in self.listed for image in self.images])
+        usual = np.median(layouts[listed] if listed.any() else layouts, axis=0)
+        deviations = np.abs(layouts - usual).max(axis=1)
+        alike = deviations <= DIRECTION_TOLERANCE
+        if alike.all():
+            return list(self.images)
+        odd = self.images[deviations.argmax()].file.name
+        if not listed.any() or not np.array_equal(alike, listed) or listed.sum() < len(self.listed):
             raise self._refusal(
-                f"has slices that differ in matrix, pixel size or orientation ({self.images[odd.argmax()].file.name})",
+                f"has slices that differ in matrix, pixel size or orientation ({odd})",
                 "Export one reconstruction alone",
             )
+        log.warning("%s holds other images, such as %s. Those that its structure set lists are read.", self._name, odd)
+        return list(compress(self.images, alike))
 
     def _one_pass(self, images: list[Image], normal: NDArray) -> list[Image]:
         """Of acquisitions that overlap, only the one that the structure sets list."""

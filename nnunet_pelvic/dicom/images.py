@@ -242,8 +242,10 @@ def stored_frames(file: Path, storage: Storage, frames: list[int] | None = None)
 def _stored_bits(stored: NDArray, storage: Storage) -> NDArray:
     """Without the other bits, which may hold an overlay or lack the sign."""
     spare = 8 * stored.itemsize - storage.bits
-    if not spare or storage.offset is None:  # pydicom has seen to what it decoded
+    if not spare:
         return stored
+    if storage.offset is None and (stored >> storage.bits).any():
+        return stored  # pydicom has given them their sign, or the compressed stream is deeper than the header says
     if storage.unused_below and not (stored & (2**storage.unused_below - 1)).any():  # else High Bit is mistaken
         stored = stored >> storage.unused_below
     return (stored << spare) >> spare

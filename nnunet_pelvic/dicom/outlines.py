@@ -1,6 +1,7 @@
 """The closed outlines of one ROI, from the items of its Contour Sequence."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,7 @@ from pydicom import Dataset
 
 from nnunet_pelvic.dicom.elements import code, exactly, numbers, optional_number, raw
 from nnunet_pelvic.geometry.contours import Contours
-from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM, MAX_OFFSET_MM
+from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM, MAX_OFFSET_MM, MAX_WIDTH_MM
 from nnunet_pelvic.geometry.repeats import without_repeats
 
 # Contour Geometric Types, without what separates their words.
@@ -16,11 +17,12 @@ CLOSED = ("CLOSEDPLANAR", "INTERPOLATEDPLANAR", "")
 XOR = "CLOSEDPLANARXOR"
 OPEN = "OPENPLANAR"
 NO_AREA = ("POINT", "OPENNONPLANAR")
+MAX_ACROSS_ROWS_MM = 8e6  # front to back and back again; a body outline on 2,000 slices has 2e6
 
 
 def outlines(contours: list[Dataset]) -> Contours | None:
     """None if there are only marks, such as points. Raises `ValueError` with the cause if the ROI is faulty."""
-    kinds = [re.sub("[ _]", "", code(contour, "ContourGeometricType").upper()) for contour in contours]
+    kinds = [_letters(code(contour, "ContourGeometricType")) for contour in contours]
     plain, exclusive, lines = [], [], []
     for contour, kind in zip(contours, kinds, strict=True):
         if kind in NO_AREA:
@@ -39,9 +41,14 @@ def outlines(contours: list[Dataset]) -> Contours | None:
     if len(lines) > 1 or (lines and (plain or exclusive)):
         raise ValueError(f"{len(lines)} of its contours are open lines, which enclose nothing")
     if plain or exclusive:
-        _require_within_limits(np.concatenate(plain + exclusive))
+        _require_within_limits(plain + exclusive)
         return Contours((*without_repeats(plain), *exclusive))
     return None if any(raw(contour, "ContourData") for contour in contours) else Contours(())
+
+
+@lru_cache(16)
+def _letters(kind: str) -> str:
+    return re.sub("[ _]", "", kind.upper())
 
 
 def points_of(contour: Dataset) -> NDArray[np.float64]:
@@ -57,9 +64,15 @@ def points_of(contour: Dataset) -> NDArray[np.float64]:
     return points
 
 
-def _require_within_limits(points: NDArray[np.float64]) -> None:
-    if np.abs(points).max() > MAX_OFFSET_MM:
+def _require_within_limits(polygons: list[NDArray[np.float64]]) -> None:
+    coordinates = np.concatenate([polygon.T for polygon in polygons], axis=1)
+    low, high = coordinates.min(axis=1), coordinates.max(axis=1)
+    if np.abs([low, high]).max() > MAX_OFFSET_MM:
         raise ValueError(f"a contour lies more than {MAX_OFFSET_MM / 1000:g} m from the origin")
-    span = max(np.ptp(coordinates) for coordinates in points.T)
-    if span > MAX_LENGTH_MM:
-        raise ValueError(f"its contours span {span:g} mm, where the limit is {MAX_LENGTH_MM:g} mm")
+    for span, limit in zip(high - low, (MAX_WIDTH_MM, MAX_WIDTH_MM, MAX_LENGTH_MM), strict=True):
+        if span > limit:
+            raise ValueError(f"its contours span {span:g} mm, where the limit is {limit:g} mm")
+    steps = np.abs(np.diff(coordinates[1]))
+    steps[np.cumsum([len(polygon) for polygon in polygons[:-1]], dtype=int) - 1] = 0  # from one polygon to the next
+    if steps.sum() > MAX_ACROSS_ROWS_MM:
+        raise ValueError(f"its contours are longer than the limit of {MAX_ACROSS_ROWS_MM / 1e6:g} km")

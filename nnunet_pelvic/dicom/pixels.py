@@ -32,7 +32,11 @@ def decode(dataset: Dataset, frames: list[int] | None = None) -> Iterator[NDArra
     dataset.PhotometricInterpretation = "MONOCHROME2"  # it says only how the values are displayed
     if syntax == uid.ExplicitVRBigEndian and dataset.BitsAllocated == 32:
         dataset.PixelData = _high_word_first(dataset.PixelData, signed=dataset.PixelRepresentation == 1)
-    for frame, _ in _decoder(syntax).iter_array(dataset, indices=frames, allow_excess_frames=False):
+    by_header = syntax not in uid.JPEG2000TransferSyntaxes  # whose streams have the last word on their depth
+    decoded = _decoder(syntax).iter_array(
+        dataset, indices=frames, allow_excess_frames=False, correct_unused_bits=by_header
+    )
+    for frame, _ in decoded:
         yield frame.astype(frame.dtype.newbyteorder("="), copy=False)
 
 

@@ -108,7 +108,7 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
     read_structure_set(file, series.frame_of_reference)  # refuses a damaged file
     _require_same_scan(file, series)
     with reading(file), config.disable_value_validation():
-        dataset = open_dicom(file)
+        dataset: Dataset = open_dicom(file)
         contours = items(dataset, "ROIContourSequence", "ContourSequence")
         has_commas = any(b"," in raw(contour, "ContourData") for contour in contours)
         if has_commas or not dataset.original_encoding[1]:

@@ -18,7 +18,7 @@ FLAT = 0.25  # in slices: how far a contour may lean out of the slice plane
 FLAT_MM = 0.5  # the same, where there are no slices
 MAX_SLAB_MM = 10.0  # contours further apart than this are separate pieces, not coarse slices
 TIE = 1e-6  # in voxels: a centre this near an edge lies on it
-MAX_CROSSINGS = 50_000_000  # of edges with voxel rows; a body outline on 2,000 slices has 4 million
+MAX_CROSSINGS = 16_000_000  # of edges with voxel rows; a body outline on 2,000 slices has 4 million
 
 
 @dataclass(frozen=True, eq=False)

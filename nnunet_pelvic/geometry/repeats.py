@@ -44,7 +44,8 @@ def _planes(heights: NDArray[np.float64]) -> NDArray[np.intp]:
     ordered = np.sort(heights)
     firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > ROUNDING_MM)
     depths = np.maximum.reduceat(ordered, firsts) - ordered[firsts]
-    if depths.max() > 2 * ROUNDING_MM:
+    coarse = len(firsts) > 1 and np.diff(ordered[firsts]).min() > 4 * ROUNDING_MM
+    if not coarse or depths.max() > 2 * ROUNDING_MM:
         firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > SAME_PLANE_MM)
     return np.searchsorted(ordered[firsts], heights, side="right")
 
@@ -68,7 +69,7 @@ def _same_outline(one: NDArray[np.float64], other: NDArray[np.float64]) -> bool:
 
     areas = np.array([_area(one), _area(other)])
     length = (_distances_along(one)[-1] + _distances_along(other)[-1]) / 2
-    if not length or np.ptp(areas) / length > ROUNDING_MM:
+    if not areas.min() or np.ptp(areas) / length > ROUNDING_MM:
         return False
     radius = 2 * areas.min() / length
     reach = np.clip(radius / 4, ROUNDING_MM, MAX_SHIFT_MM)

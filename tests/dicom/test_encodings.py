@@ -63,6 +63,24 @@ def test_twelve_bits_under_high_bit_15_are_found_at_either_end(export, tmp_path,
     assert np.array_equal(hu(export, tmp_path), export.hu)
 
 
+@pytest.mark.parametrize(
+    "syntax", [uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.JPEG2000Lossless, uid.ExplicitVRBigEndian]
+)
+def test_twelve_signed_bits_keep_their_sign(export, tmp_path, syntax):
+    for image, plane in zip(export.slices, export.hu, strict=True):
+        image.update({"PixelRepresentation": 1, "RescaleIntercept": 0, "BitsStored": 12, "HighBit": 11})
+        stored = (plane % 2**12).astype("u2")
+        if syntax == uid.ExplicitVRBigEndian:
+            image.file_meta.TransferSyntaxUID, image.PixelData = syntax, stored.astype(">u2").tobytes()
+        elif syntax == uid.JPEGLSLossless:
+            compress(image, syntax, [imagecodecs.jpegls_encode(stored)])
+        elif syntax == uid.JPEG2000Lossless:
+            compress(image, syntax, [jpeg2000(stored, 16)])
+        else:
+            compress(image, syntax, [imagecodecs.ljpeg_encode(stored, bitspersample=12)])
+    assert np.array_equal(hu(export, tmp_path), export.hu)
+
+
 def test_padding_after_the_pixels_is_passed_over(export, tmp_path):
     export.slices[1].PixelData += bytes(6)
     assert np.array_equal(hu(export, tmp_path), export.hu)

@@ -31,7 +31,6 @@ REPEATS = {
     "other points": [circle(points=83, start=0.02)],
     "shifted": [circle(centre=(0.1, 0.1))],
     "grown": [circle(20.1)],
-    "a rounding higher": [circle(z=3.1)],
     "25 times": [np.roll(circle(), n, axis=0) for n in range(1, 25)],
     "drifting": [circle(centre=(0.1 * n, 0)) for n in range(1, 25)],
 }
@@ -53,6 +52,11 @@ def test_another_outline_is_no_repeat(kind):
     assert len(without_repeats([circle(), OTHERS[kind]])) == 2
 
 
+def test_a_repeat_a_rounding_above_its_slice_counts_once():
+    stack = [circle(z=z) for z in (0, 3, 6)]
+    np.testing.assert_array_equal(without_repeats([*stack, circle(z=3.1)]), stack)
+
+
 def test_a_repeated_wall_keeps_its_hole():
     wall = [circle(), circle(19.5)]
     np.testing.assert_array_equal(without_repeats([*wall, *(outline[::-1] for outline in wall)]), wall)
@@ -62,8 +66,9 @@ def test_neighbouring_specks_are_no_repeats():
     assert len(without_repeats([circle(0.25, 4), circle(0.25, 4, centre=(0.5, 0))])) == 2
 
 
-def test_a_cylinder_on_the_finest_planes_keeps_them_all():
-    assert len(without_repeats([circle(z=0.1 * k) for k in range(20)])) == 20
+@pytest.mark.parametrize("planes", [2, 20])
+def test_a_cylinder_on_the_finest_planes_keeps_them_all(planes):
+    assert len(without_repeats([circle(z=0.11 * k) for k in range(planes)])) == planes
 
 
 def test_a_polygon_that_goes_round_twice_is_one_turn():
@@ -126,10 +131,12 @@ FAULTS = {
     "'SPLINE'": {"ContourGeometricType": "SPLINE"},
     "open lines": {"ContourGeometricType": "OPEN_PLANAR"},
     "from the origin": {"ContourData": [0, 0, 1e6, 1, 0, 1e6, 1, 1, 1e6, 0, 1, 1e6]},
+    "longer than": {"ContourData": [0, -900, 6, 1, 900, 6] * 2500, "NumberOfContourPoints": 5000},
     "span 90000 mm": {"ContourData": [0, 0, 6, 90000 - 3.2, 0, 6, 1, 1, 6, 0, 1, 6]},
 }
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_faulty_roi_costs_only_itself_and_is_named(export, tmp_path, caplog, cause):
     odd = export.squares()

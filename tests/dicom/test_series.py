@@ -179,6 +179,16 @@ def test_a_picture_costs_only_itself_and_is_named(export, tmp_path, kind, own_se
     assert file.name in cohort.problems[0] or "series 999" in cohort.problems[0]
 
 
+def test_a_second_reconstruction_in_the_series_needs_a_structure_set_to_choose(export, new_export, tmp_path):
+    export.save(
+        tmp_path, *other_images(new_export, export, Z, SeriesInstanceUID=export.series, PixelSpacing=[1, 1]).slices
+    )
+    with pytest.raises(InputError, match="differ in matrix, pixel size"):
+        hu(tmp_path)
+    export.save(tmp_path, export.structure_set(), ct=False)
+    assert np.array_equal(hu(tmp_path), export.hu)
+
+
 def test_a_ct_of_captures_is_read_unless_one_is_cut_short(export, tmp_path):
     for image in export.slices:
         image.update(CAPTURE)

@@ -10,7 +10,8 @@ import numpy as np
 import pydicom
 from numpy.typing import NDArray
 
-from nnunet_pelvic.dicom.elements import items, numbers, reading, require_whole
+from nnunet_pelvic.dicom.elements import items, number, numbers, reading, require_whole
+from nnunet_pelvic.dicom.index import read_header
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.dvh.curve import Dvh, Index
 from nnunet_pelvic.tables import decimal_mark, parse_number, read_text
@@ -27,7 +28,7 @@ _HEADING = re.compile(r"([^\[\]]+)\[([^\]]*)\]")
 
 def read_reference_dvhs(path: Path, structure_set: Path | None = None) -> dict[str, Dvh]:
     """DVHs by ROI name from a text export, or from an RTDOSE, whose ROI numbers need its `structure_set` file."""
-    if path.suffix.lower() != ".dcm" and not (path.is_file() and pydicom.misc.is_dicom(path)):
+    if path.suffix.lower() != ".dcm" and not (path.is_file() and read_header(path)):
         return read_eclipse_text(path)
     if structure_set is None:
         raise InputError(f"The DVHs in {path} are known by ROI number only. Give the structures as their RTSTRUCT.")
@@ -92,7 +93,7 @@ def _embedded(item: pydicom.Dataset) -> Dvh:
     if len(values) % 2 or not len(values):
         raise ValueError("has incomplete data")
     widths, volumes = values.reshape(-1, 2).T
-    gray = np.append(0, widths.cumsum()) * float(item.get("DVHDoseScaling") or 1)
+    gray = np.append(0, widths.cumsum()) * (number(item, "DVHDoseScaling") or 1)
     volumes = np.append(volumes, 0) if item.DVHType == "CUMULATIVE" else _accumulate(volumes)
     return _from_curve(gray, volumes, float(volumes[0]) if item.DVHVolumeUnits == "CM3" else None)
 
@@ -124,17 +125,17 @@ def read_eclipse_text(path: Path) -> dict[str, Dvh]:
     header = _Block(str(path), {})
     blocks, block, plans = [], header, set()
     # Older releases write the 3 of cm3 in the Windows code page; no value depends on that character.
-    for number, line in enumerate(read_text(path, errors="replace").split("\n"), 1):
+    for count, line in enumerate(read_text(path, errors="replace").split("\n"), 1):
         line = line.replace('"', "").strip().strip(";,").strip()
         if entry := _ENTRY.fullmatch(line[:500]):
             name = " ".join(entry[1].lower().split())
             if name == "structure":
-                blocks.append(block := _Block(f"{path}, line {number}", dict(header.entries)))
+                blocks.append(block := _Block(f"{path}, line {count}", dict(header.entries)))
             elif name in ("plan", "plan sum") and block is not header:
                 plans.add(entry[3])
             block.entries[name] = (entry[2] or "").strip().lower(), entry[3]
         elif block.columns and re.match(r"[\d.,+-]", line) and re.search(r"\d", line):
-            block.rows.append((f"{path}, line {number}", re.split(r"[\s;]+", line)))
+            block.rows.append((f"{path}, line {count}", re.split(r"[\s;]+", line)))
         elif block is not header and (columns := _HEADING.findall(line[:500].lower())):
             block.columns = [(name.strip(" \t;"), unit.replace(" ", "")) for name, unit in columns]
     if not blocks:
