@@ -44,11 +44,20 @@ def _lock(folder: Path) -> "BaseFileLock | None":
 
 
 def _remove(folder: Path, lock: "BaseFileLock") -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    lock_is_left = folder.exists()  # Windows and NFS keep a file while it is open
+    """The lock goes last, and nothing is deleted after it: by then the folder's maker may have locked it anew."""
+    with suppress(OSError):
+        for entry in folder.iterdir():
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != LOCK:
+                entry.unlink()
+    if os.name == "nt":  # where a file cannot be deleted while anybody has it open
+        lock.release()
+    with suppress(OSError):
+        (folder / LOCK).unlink()
     lock.release()
-    if lock_is_left:
-        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager
@@ -57,9 +66,12 @@ def held_folder(parent: Path, purpose: str, prefix: str = PARTIAL_PREFIX, mode: 
     while True:
         folder = parent / f"{prefix}{_tag(purpose)}-{_tag(platform.node())}-{secrets.token_hex(6)}"
         folder.mkdir(mode, parents=True)
-        lock = _lock(folder)
-        if lock and (folder / LOCK).exists():  # or `clear_dead` came between the last two steps
-            break
+        with suppress(FileNotFoundError):  # until it is locked, another's `clear_dead` may take it away
+            lock = _lock(folder)
+            if lock and (folder / LOCK).exists():
+                break
+    if mode == PRIVATE:
+        folder.chmod(PRIVATE)  # filelock makes a folder again if it has gone
     owner = os.getpid()
     try:
         yield folder

@@ -72,9 +72,7 @@ def test_results_have_short_reprs(trained, tmp_path):
 
 
 def test_a_name_that_the_terminal_cannot_show_is_escaped():
-    code = (
-        "from nnunet_pelvic.cli import main, pull; pull.command = lambda: print('\\u819c\\xe9'); main(['pull'])"
-    )
+    code = "from nnunet_pelvic.cli import main, pull; pull.command = lambda: print('\\u819c\\xe9'); main(['pull'])"
     shown = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert shown.strip() == b"\\u819c\xe9"
 

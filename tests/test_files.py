@@ -11,7 +11,7 @@ import pytest
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import contains, exclusive, has_columns, output_file, output_folder, private_file
-from nnunet_pelvic.scratch import clear_dead_scratch, scratch_folder
+from nnunet_pelvic.scratch import clear_dead, clear_dead_scratch, held_folder, scratch_folder
 
 OURS = contains("ours")
 CONTENTS = {"index.txt": OURS, "report.txt": OURS, "parts/*.txt": OURS}
@@ -232,3 +232,16 @@ def test_a_users_folder_with_a_similar_name_is_not_scratch(temporary):
     with scratch_folder():
         clear_dead_scratch()
     assert read(temporary) == files
+
+
+def test_clearing_never_takes_a_folder_that_is_being_made(tmp_path):
+    def work(_):
+        for _ in range(40):
+            clear_dead(tmp_path)
+            with held_folder(tmp_path, "work") as folder:
+                (folder / "file").write_text("work")
+                clear_dead(tmp_path)
+                assert (folder / "file").read_text() == "work"
+
+    list(ThreadPoolExecutor(4).map(work, range(4)))
+    assert not list(tmp_path.iterdir())

@@ -1,6 +1,6 @@
 """Whether a series is whole. DICOM has no message for that, so every sign that it is not counts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -64,6 +64,14 @@ def missing(slices: Sequence[Slice]) -> str | None:
         if thickness and _distance(a, b) > WIDE_GAP * thickness:
             return f"there is a gap of {_distance(a, b):.4g} mm between slices {thickness:g} mm thick"
     return None
+
+
+def beyond(slices: Sequence[Slice], used: Collection[str]) -> int:
+    """How many planes lie past the ends of the slices named in `used`, and so are no second pass over them."""
+    heights = [s.position or 0 for s in planes([s for s in slices if s.name in used])]
+    reach = max((b - a for a, b in pairwise(heights)), default=0) - POSITION_TOLERANCE_MM
+    others = [s.position or 0 for s in planes(slices) if s.name not in used]
+    return sum(not heights[0] - reach < height < heights[-1] + reach for height in others if height not in heights)
 
 
 def doubt(slices: Sequence[Slice], *, interrupted: bool) -> str | None:

@@ -19,10 +19,10 @@ from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import require_writable
 from nnunet_pelvic.scratch import PRIVATE, clear_dead, held_folder
-from nnunet_pelvic.service.completeness import Slice, doubt, missing, planes
+from nnunet_pelvic.service.completeness import beyond, doubt, missing, planes
 from nnunet_pelvic.service.config import NodeConfig
 from nnunet_pelvic.service.delivery import deliver
-from nnunet_pelvic.service.disk import write_durably
+from nnunet_pelvic.service.disk import digest, write_durably
 from nnunet_pelvic.service.intake import Intake, Transfer
 from nnunet_pelvic.service.network import Unreachable, listening, tls_context
 from nnunet_pelvic.service.queue import Job, Queue
@@ -212,13 +212,13 @@ class _Node:
                 first = CtSeries.from_files([self.queue.images(job.id) / f"{stack[0].name}.dcm"])
                 header = first.header
                 self.intake.add_structure_sets(job.id, first.headers[0])
-                self._contour(job, stack, header)
+                self._contour(job, header)
             except InputError as error:
                 self._move(job, "set aside", _anonymous(str(error), header))
             except Exception as error:
                 self._failed(job, _anonymous(f"{type(error).__name__}: {error}", header))
 
-    def _contour(self, job: Job, stack: list[Slice], header: Dataset) -> None:
+    def _contour(self, job: Job, header: Dataset) -> None:
         model = self.config.model_for(header)
         if model is None:
             raise InputError("No rule fits its headers, and there is no default model. Add one, and retry it.")
@@ -234,9 +234,10 @@ class _Node:
             for report in results[0].parent.glob("quality.*"):
                 write_durably(self.queue.result(job).with_name(report.name), report.read_bytes())
         study = structure_set.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
-        used = len(study.RTReferencedSeriesSequence[0].ContourImageSequence)
-        if used < len(stack):
-            raise InputError(f"Only {used} of its {len(stack)} slices make one scan. Send each scan as its own series.")
+        images = study.RTReferencedSeriesSequence[0].ContourImageSequence
+        left_out = beyond(self.queue.slices(job.id), {digest(image.ReferencedSOPInstanceUID) for image in images})
+        if left_out:
+            raise InputError(f"{left_out} of its slices do not belong with the rest. Send each scan as its own series.")
         notes = " ".join([REPLACEMENT] * job.replaces + list(flags))
         if notes:  # the planner never sees this node's log
             description = textwrap.shorten(f"{notes} {structure_set.get('StructureSetDescription') or ''}", 1024)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnunet_pelvic.service.completeness import Slice, doubt, missing
+from nnunet_pelvic.service.completeness import Slice, beyond, doubt, missing
 
 
 def stack(positions, thickness=3.0, numbered=True):
@@ -56,3 +56,10 @@ def test_a_series_without_its_first_images_is_held():
 
 def test_a_series_shorter_than_announced_is_held():
     assert "announce 25" in held([replace(s, announced=25) for s in stack(range(0, 60, 3))])
+
+
+@pytest.mark.parametrize(
+    ("used", "expected"), [(range(20), 0), (range(0, 20, 2), 0), (range(19), 1), (range(5, 20), 5)]
+)
+def test_a_result_may_skip_a_second_pass_but_no_part_of_the_patient(used, expected):
+    assert beyond(stack(range(0, 60, 3)), set(map(str, used))) == expected
