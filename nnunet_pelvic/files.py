@@ -51,9 +51,9 @@ def has_keys(*keys: str) -> Ours:
     return lambda path: set(keys) <= json.loads(path.read_bytes()).keys()
 
 
-def beside(name: str, ours: Ours) -> Ours:
-    """Recognise a file that bears no mark by the file `name` next to it, which is always written with it."""
-    return lambda path: ours(path.with_name(name))
+def beside(name: str, ours: Ours, *texts: str) -> Ours:
+    """Recognise a file with only a faint mark, `texts`, by the file `name` that is always written next to it."""
+    return lambda path: contains(*texts)(path) and ours(path.with_name(name))
 
 
 def _is_ours(path: Path, ours: Ours) -> bool:
@@ -188,11 +188,11 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
-    """Name the output in an error that names no file, as that of a full disk does not."""
+    """Name the output in an error that names no file, as that of a full disk, or that names a hidden one."""
     try:
         yield
     except OSError as error:
-        if error.errno and error.filename is None:
+        if error.errno and (error.filename is None or PARTIAL_PREFIX in str(error.filename)):
             error.filename = str(path)
         raise
 
