@@ -64,25 +64,23 @@ def read_origins(sources: Sequence[CaseSource]) -> dict[CaseSource, Origin]:
     return origins
 
 
-def quality_file(source: CaseSource) -> Path | None:
+def _quality_file(source: CaseSource) -> Path | None:
     """The ``quality.json`` that `contour` wrote with these contours."""
-    if isinstance(source, LabelCase):
-        return None
     structure_set = source.structure_set_file()
     folder = structure_set.parent if structure_set else source.path
     file = (folder.absolute().parent if folder.name == MASKS else folder) / QUALITY_FILE
     return file if file.is_file() else None
 
 
-def is_model_output(source: CaseSource) -> bool:
-    """Whether masks or labels are a model's, in the forms in which no ROI says so itself."""
-    if isinstance(source, LabelCase):
-        return source.path.parent.name == "validation" or source.path.with_name(PREDICTION_RECORD).is_file()
-    return source.structure_set_file() is None and quality_file(source) is not None
+def is_predicted_labels(source: CaseSource) -> bool:
+    """Whether it is a label file that nnU-Net predicted. Such a file cannot say so itself, as other contours do."""
+    if not isinstance(source, LabelCase):
+        return False
+    return source.path.parent.name == "validation" or source.path.with_name(PREDICTION_RECORD).is_file()
 
 
 def _of_contours(source: CaseSource) -> Origin:
-    file = quality_file(source)
+    file = _quality_file(source)
     if file is None:
         return _of_lone_structure_set(source)
     try:

@@ -11,7 +11,7 @@ from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.evaluation.naming import Naming
 from nnunet_pelvic.evaluation.notes import BAD_PREDICTION, BAD_ROI, DOUBT, REJECTED, UNREVIEWED, Note
-from nnunet_pelvic.evaluation.origin import is_model_output
+from nnunet_pelvic.evaluation.origin import is_predicted_labels
 from nnunet_pelvic.evaluation.pairing import Pair
 from nnunet_pelvic.evaluation.scans import Scans
 from nnunet_pelvic.evaluation.scoring_grid import grid_without_scan
@@ -118,7 +118,7 @@ def _believed(
     if vouched and not also_a_prediction:
         return structures, notes
 
-    all_ours = is_model_output(source)
+    all_ours = is_predicted_labels(source)
     ours = [s for s in structures if (s.ours or all_ours) and not s.shape.empty]
     clinical = [s for s in structures if not (s.ours or all_ours)]
     if ours and any(is_predicted(s.name) for s in clinical if not s.shape.empty):

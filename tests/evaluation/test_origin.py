@@ -6,6 +6,8 @@ import pytest
 
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.evaluation.evaluate import evaluate
+from nnunet_pelvic.inference.contour import contour
 from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
 from nnunet_pelvic.structures.loading import load_protocol
@@ -129,3 +131,10 @@ def test_a_model_that_cannot_be_checked_is_pointed_out(clinic, caplog):
     clinic.quality("model", clinic.protocol, trained_on=["digest"])
     clinic.score(clinic.masks("ref", clinic.organs()), model)
     assert "Only the CTs can tell its training patients" in caplog.text
+
+
+def test_what_contour_writes_says_that_these_are_its_training_patients(trained, tmp_path):
+    export = trained.home / "export"
+    contour(export / "toy_0", trained.model, tmp_path / "contours")
+    result = evaluate(export / "toy_0", tmp_path / "contours", tmp_path / "out", metrics_only=True)
+    assert (result.protocol, result.excluded) == ("toy", {"toy_0": "training patient"})

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from nnunet_pelvic.case import Case, Structure
+from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.errors import InputError
 
 
@@ -49,11 +51,17 @@ def test_a_rejected_reference_gives_no_verdict_unless_the_user_keeps_it(clinic):
     assert clinic.score(export, model, cohort=clinic.text("cohort.csv", "case,keep\np,rejected")).has_verdict
 
 
-@pytest.mark.parametrize("form", ["structure set", "masks"])
+@pytest.mark.parametrize("form", ["structure set", "masks", "labels"])
 def test_this_programs_unreviewed_output_is_no_reference(clinic, form):
     if form == "masks":
-        own = clinic.masks("own", clinic.organs())
-        clinic.quality("own", clinic.protocol)
+        own = clinic.root / "own"
+        write_mask_folder(
+            Case("own", None, tuple(Structure(*item, ours=True) for item in clinic.organs().items())), own
+        )
+    elif form == "labels":
+        own = clinic.labels("own/p.nii.gz", clinic.organs())
+        clinic.text("own/dataset.json", '{"labels": {"background": 0, "Bladder": 1, "Parotid_L": 2}}')
+        clinic.text("own/predict_from_raw_data_args.json", "{}")
     else:
         own = clinic.rtstruct(clinic.dicom("p", clinic.organs()), "own/RS.dcm", clinic.organs())
     result = clinic.score(own, clinic.masks("model", clinic.organs(shift=1)))

@@ -27,13 +27,16 @@ class Scope:
     notes: list[Note] = field(default_factory=list)
 
     def ratings(self, ratings: Sequence[Rating]) -> list[Rating]:
+        drawn = {(s.case, s.model, s.structure) for s in self.scoring.evaluation.scores if not s.metrics.missed}
         kept = []
         for rating in ratings:
             case = self._case(rating.case)
             structure = self._structure(rating.structure)
             if case and structure:
                 model = self._model(rating.model, rating.source)
-                kept.append(replace(rating, case=case, structure=structure, model=model))
+                # A blind page may have taken for a miss what only lacked an alias.
+                if rating.shown or (case, model, structure) not in drawn:
+                    kept.append(replace(rating, case=case, structure=structure, model=model))
             else:
                 answer = " ".join(filter(None, [str(rating.rating or ""), rating.comment]))
                 detail = f"the rating of {rating.structure} in {rating.case} by {rating.observer} ({answer})"

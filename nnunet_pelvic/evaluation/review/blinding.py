@@ -1,7 +1,8 @@
 """Taking from contours what shows who drew them, and leaving what is to be rated.
 
 A model's contours run on past an open end, skip no slices, and are smoother or more stepped than a person's. So all
-sets of a structure end on one slice, skipped slices are filled, and each set is smoothed to a roughness drawn by lot.
+sets of a structure end on one slice, and skipped slices are filled. Each set then keeps its own shape, but wears a
+random mixture of all the sets' fine texture. Smoothing alone would not do: the rougher set would stay the rougher.
 """
 
 import random
@@ -22,17 +23,15 @@ from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol
 
 SKIPPED_MM = 15  # a longer gap in a model's contour is a fault, and stays to be rated
-IN_PLANE_MM = (1.0, 1.4, 2.0, 2.8, 4.0)  # the Gaussians to choose from
-ACROSS_MM = (0.0, 1.2, 1.7, 2.4, 3.4)
-LOT = (0.75, 1.0)  # of the smoothest set's roughness
+TEXTURE_MM = 4.0  # the Gaussian that parts a contour's shape from its texture
+TEXTURE_SHARE = (0.0, 1.0)  # how much texture a set wears, by lot
+PIXEL_CORNERS = 0.7  # the Gaussian, in pixels, that takes them off
 MOST_MOVED_MM = 2.0  # observers ignore deviations under 5 mm
-PROBE_MM = 3.0  # roughness is measured at this scale
-MEASURED_SLICES = 16
-MARGIN_MM = 3 * IN_PLANE_MM[-1]
-CLEARLY = 0.05  # inside or outside, in a field that runs from about -0.5 to 0.5
+MOST_MOVED_SHARE = 0.4  # of a thin structure's radius
+REACH_MM = 10.0  # of the distances
 WITHIN_A_SLICE = np.pad(np.ones((1, 3, 3)), ((1, 1), (0, 0), (0, 0)))
 
-Field = NDArray[np.float32]  # positive inside
+Field = NDArray[np.float32]  # the distance in mm to the slice's outline, positive inside
 
 
 @cache
@@ -50,67 +49,38 @@ def disguised(
 ) -> tuple[dict[str, Field], Box]:
     """Each set's form of one structure, as fields on a shared box. No mask may be empty."""
     whole = Mask.union(list(masks.values()))
-    box = whole.padded_box((0, MARGIN_MM, MARGIN_MM))
     spacing = whole.grid.spacing
+    box = whole.padded_box((0, REACH_MM, REACH_MM))
     contoured = np.asarray(whole.within(box).any(axis=(1, 2)))
     filled = {}
     for model, mask in masks.items():
         longest = inf if model == REFERENCE else SKIPPED_MM / spacing[0]
-        filled[model] = _without_gaps(mask.within(box), contoured, longest)
-    ended = _with_shared_ends(filled, open_ends)
+        filled[model] = _without_gaps(mask.within(box), spacing, contoured, longest)
+    depths = {model: _depths(voxels, spacing) for model, voxels in _with_shared_ends(filled, open_ends).items()}
+    shapes = {model: _shape(depth, spacing) for model, depth in depths.items()}
+    textures = [(depths[model] - shapes[model]).clip(-MOST_MOVED_MM, MOST_MOVED_MM) for model in masks]
 
-    samples = {model: _middle_slices(voxels) for model, voxels in ended.items()}
-    in_plane = _drawn_by_lot(
-        lambda model, sigma: _jaggedness(_smoothed(samples[model], spacing, 0, sigma), spacing), masks, IN_PLANE_MM, lot
-    )
-    across = _drawn_by_lot(
-        lambda model, sigma: _jitter(_smoothed(samples[model], spacing, sigma, in_plane[model]), spacing),
-        masks,
-        ACROSS_MM,
-        lot,
-    )
-    return {model: _smoothed(ended[model], spacing, across[model], in_plane[model]) for model in masks}, box
+    fields = {}
+    for model in masks:
+        weights = [lot.expovariate(1) for _ in textures]
+        share = lot.uniform(*TEXTURE_SHARE) / sum(weights)
+        mixture = sum(share * weight * texture for weight, texture in zip(weights, textures, strict=True))
+        fields[model] = _held_near(shapes[model] + mixture, depths[model])
+    return fields, box
 
 
-def _middle_slices(voxels: NDArray) -> NDArray:
-    used = np.flatnonzero(voxels.any(axis=(1, 2)))
-    spare = max(len(used) - MEASURED_SLICES, 0) // 2
-    return voxels[used[spare : spare + MEASURED_SLICES]]
-
-
-def _drawn_by_lot(
-    roughness: Callable[[str, float], float], models: Collection[str], sigmas: Sequence[float], lot: random.Random
-) -> dict[str, float]:
-    """For each set, the smoothing that brings it to a random roughness a little under that of the smoothest set."""
-    reached = {model: [roughness(model, sigmas[0])] for model in models}
-    smoothest = min(values[0] for values in reached.values())
-    chosen = {}
-    for model, values in reached.items():
-        target = smoothest * lot.uniform(*LOT)
-        while values[-1] > target and len(values) < len(sigmas):
-            values.append(roughness(model, sigmas[len(values)]))
-        tried = sigmas[: len(values)]
-        chosen[model] = float(np.interp(target, values[::-1][:2], tried[::-1][:2]))
-    return chosen
-
-
-def _without_gaps(voxels: NDArray, contoured: NDArray, longest: float) -> NDArray:
+def _without_gaps(voxels: NDArray, spacing: Triple, contoured: NDArray, longest: float) -> NDArray:
     """With shapes interpolated on up to `longest` empty slices in a row, where some set is `contoured`."""
-    used = np.flatnonzero(voxels.any(axis=(1, 2)))
-    for below, above in pairwise(used):
+    for below, above in pairwise(np.flatnonzero(voxels.any(axis=(1, 2)))):
         if not 1 < above - below <= longest + 1:
             continue
-        lower, upper = _depth(voxels[below]), _depth(voxels[above])
+        lower, upper = _depths(voxels[[below, above]], spacing)
         for k in range(below + 1, above):
             share = (k - below) / (above - below)
             between = (1 - share) * lower + share * upper > 0
             nearest = voxels[below if share < 0.5 else above]
             voxels[k] = (between if between.any() else nearest) & contoured[k]
     return voxels
-
-
-def _depth(plane: NDArray) -> NDArray:
-    return ndimage.distance_transform_edt(plane) - ndimage.distance_transform_edt(~plane)
 
 
 def _with_shared_ends(sets: Mapping[str, NDArray], open_ends: Collection[str]) -> dict[str, NDArray]:
@@ -125,50 +95,30 @@ def _with_shared_ends(sets: Mapping[str, NDArray], open_ends: Collection[str]) -
     return cut if all(voxels.any() for voxels in cut.values()) else dict(sets)
 
 
-def _smoothed(voxels: NDArray, spacing: Triple, across_mm: float, in_plane_mm: float) -> Field:
-    """Of the same volume, on the same slices, with every piece, and nowhere far from the original."""
-    used = np.flatnonzero(voxels.any(axis=(1, 2)))
-    own = voxels[used[0] : used[-1] + 1]
-    pixel = np.array(spacing[1:])
-    sigma = np.maximum(in_plane_mm / pixel, 0.6)  # or coarse pixels would keep their corners
-    sigmas = across_mm / spacing[0], *sigma
-    blurred = ndimage.gaussian_filter(own.astype(np.float32), sigmas, mode="nearest", truncate=3)
-    last_outside = max(own.size - int(np.count_nonzero(own)) - 1, 0)
-    field = blurred - np.partition(blurred.ravel(), last_outside)[last_outside]
-
-    window = (1, *(2 * np.round(MOST_MOVED_MM / pixel).astype(int) + 1))
-    deep = ndimage.minimum_filter(own, window)
-    far = ~ndimage.maximum_filter(own, window)
-    pieces, _ = ndimage.label(own, WITHIN_A_SLICE)
-    lost = own & ~np.isin(pieces, np.unique(pieces[own & (field > 0)]))
-    field[deep | lost] = np.maximum(field[deep | lost], CLEARLY)
-    field[far] = np.minimum(field[far], -CLEARLY)
-    whole = np.full(voxels.shape, -1, np.float32)
-    whole[used[0] : used[-1] + 1] = field
-    return whole
+def _depths(voxels: NDArray, spacing: Triple) -> Field:
+    pixel = spacing[1:]
+    depths = np.full(voxels.shape, -REACH_MM, np.float32)
+    for k in np.flatnonzero(voxels.any(axis=(1, 2))):
+        inside = ndimage.distance_transform_edt(voxels[k], pixel) - min(pixel) / 2
+        outside = ndimage.distance_transform_edt(~voxels[k], pixel) - min(pixel) / 2
+        depths[k] = np.where(voxels[k], inside, -outside).clip(-REACH_MM, REACH_MM)
+    return depths
 
 
-def _coverage(field: Field) -> Field:
-    """The share of each pixel that lies inside."""
-    slope = np.hypot(*np.gradient(field, axis=(1, 2))) + 1e-6
-    return np.clip(0.5 + field / slope, 0, 1)
+def _shape(depths: Field, spacing: Triple) -> Field:
+    """Blurred within the structure's own slices, so that it ends where it did."""
+    used = np.flatnonzero((depths > 0).any(axis=(1, 2)))
+    own = slice(used[0], used[-1] + 1)
+    shape = depths.copy()
+    shape[own] = ndimage.gaussian_filter(depths[own], TEXTURE_MM / np.array(spacing), mode="nearest", truncate=3)
+    return shape
 
 
-def _length(shares: Field) -> float:
-    return float(np.hypot(*np.gradient(shares, axis=(1, 2))).sum())
-
-
-def _probed(shares: Field, spacing: Triple) -> Field:
-    return ndimage.gaussian_filter(shares, (0, *np.maximum(PROBE_MM / np.array(spacing[1:]), 1)), truncate=2.5)
-
-
-def _jaggedness(field: Field, spacing: Triple) -> float:
-    """How far the axial outlines lie from smoother ones."""
-    shares = _coverage(field)
-    return float(np.abs(shares - _coverage(_probed(shares, spacing) - 0.5)).sum()) / _length(shares)
-
-
-def _jitter(field: Field, spacing: Triple) -> float:
-    """How far the outlines lie from the middle between their neighbours'."""
-    shares = _coverage(field)
-    return float(np.abs(np.diff(_probed(shares, spacing), 2, axis=0)).sum()) / _length(shares)
+def _held_near(field: Field, depths: Field) -> Field:
+    """With no outline far from where it was drawn, and no piece lost."""
+    radii = depths.max(axis=(1, 2), keepdims=True)
+    allowed = np.clip(MOST_MOVED_SHARE * radii, 0, MOST_MOVED_MM)
+    held = ndimage.gaussian_filter(field.clip(depths - allowed, depths + allowed), (0, PIXEL_CORNERS, PIXEL_CORNERS))
+    pieces, _ = ndimage.label(depths > 0, WITHIN_A_SLICE)
+    lost = (depths > 0) & ~np.isin(pieces, np.unique(pieces[held > 0]))
+    return np.where(lost, depths, held)

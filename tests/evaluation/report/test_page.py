@@ -143,7 +143,7 @@ def test_every_patient_whose_constraint_changes_is_listed(report, results):
 
 def test_the_table_by_patient_links_to_each_patients_figures(report):
     assert report.locator("#patients tbody a").all_inner_texts()[0] == "Case 3"
-    assert not report.is_visible("#case-2") or report.locator("#case-2.pictured").count()
+    assert "Bladder" not in report.inner_text("#case-2")
     report.click("#patients a:text('Case 2')")
     assert re.search(r"Bladder\s+0.70", report.inner_text("#case-2"))
 

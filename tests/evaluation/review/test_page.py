@@ -12,6 +12,7 @@ from nnunet_pelvic.evaluation.report.study import run_study
 from nnunet_pelvic.evaluation.review import review
 from nnunet_pelvic.evaluation.review.key import REFERENCE, read_keys
 from nnunet_pelvic.evaluation.review.ratings import read_ratings
+from nnunet_pelvic.structures.dataset_info import DatasetInfo
 from nnunet_pelvic.structures.protocol import Protocol
 
 # The colour at a place given in mm from the picture's corner, once it has been drawn.
@@ -196,3 +197,15 @@ def test_a_page_past_the_limit_is_refused(study, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="cases="):
         review(study.root / "ref", [], tmp_path / "page.html")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_raw_label_file_is_shown_as_it_would_be_delivered(clinic):
+    """The target ends on slice 4, so an open end is cut 2 cm further up, after slice 10."""
+    reference = clinic.masks("p", {"PTV": clinic.block((2, 20, 20), (3, 5, 5))}, scan=True)
+    labels = clinic.labels(
+        "model/p.nii.gz", {"a": clinic.block((2, 4, 4)), "b": clinic.block((2, 4, 20), (16, 10, 10))}
+    )
+    info = DatasetInfo(digest="", protocol=clinic.protocol, codes=((), ("Bladder",), ("Parotid_L",)), cases={})
+    clinic.text("model/dataset.json", json.dumps(info.to_dataset_json()))
+    (shown,) = content(review(reference, labels, clinic.root / "page.html").page, "case-0")["sets"]
+    assert list(map(int, shown["outlines"][1])) == list(range(2, 11))
