@@ -7,8 +7,8 @@ import pytest
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.evaluate import evaluate
-from nnunet_pelvic.inference.contour import contour
 from nnunet_pelvic.geometry.digest import scan_digest
+from nnunet_pelvic.inference.contour import contour
 from nnunet_pelvic.structures.dataset_info import CaseInfo, DatasetInfo
 from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.structures.protocol import Protocol

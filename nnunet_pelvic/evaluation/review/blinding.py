@@ -7,7 +7,7 @@ random mixture of all the sets' fine texture. Smoothing alone would not do: the 
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cache
 from itertools import pairwise
 from math import inf
@@ -23,8 +23,7 @@ from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol
 
 SKIPPED_MM = 15  # a longer gap in a model's contour is a fault, and stays to be rated
-TEXTURE_MM = 4.0  # the Gaussian that parts a contour's shape from its texture
-TEXTURE_SHARE = (0.0, 1.0)  # how much texture a set wears, by lot
+TEXTURE_MM = 6.0  # the Gaussian that parts a contour's shape from its texture
 PIXEL_CORNERS = 0.7  # the Gaussian, in pixels, that takes them off
 MOST_MOVED_MM = 2.0  # observers ignore deviations under 5 mm
 MOST_MOVED_SHARE = 0.4  # of a thin structure's radius
@@ -58,13 +57,12 @@ def disguised(
         filled[model] = _without_gaps(mask.within(box), spacing, contoured, longest)
     depths = {model: _depths(voxels, spacing) for model, voxels in _with_shared_ends(filled, open_ends).items()}
     shapes = {model: _shape(depth, spacing) for model, depth in depths.items()}
-    textures = [(depths[model] - shapes[model]).clip(-MOST_MOVED_MM, MOST_MOVED_MM) for model in masks]
+    textures = [depths[model] - shapes[model] for model in masks]
 
     fields = {}
     for model in masks:
         weights = [lot.expovariate(1) for _ in textures]
-        share = lot.uniform(*TEXTURE_SHARE) / sum(weights)
-        mixture = sum(share * weight * texture for weight, texture in zip(weights, textures, strict=True))
+        mixture = sum(weight * texture for weight, texture in zip(weights, textures, strict=True)) / sum(weights)
         fields[model] = _held_near(shapes[model] + mixture, depths[model])
     return fields, box
 
@@ -110,7 +108,7 @@ def _shape(depths: Field, spacing: Triple) -> Field:
     used = np.flatnonzero((depths > 0).any(axis=(1, 2)))
     own = slice(used[0], used[-1] + 1)
     shape = depths.copy()
-    shape[own] = ndimage.gaussian_filter(depths[own], TEXTURE_MM / np.array(spacing), mode="nearest", truncate=3)
+    shape[own] = ndimage.gaussian_filter(depths[own], TEXTURE_MM / np.array(spacing), mode="mirror", truncate=3)
     return shape
 
 

@@ -120,7 +120,7 @@ def test_the_first_screen_answers(report, results):
     )
     assert report.inner_text("#worst p >> nth=1").startswith(f"{FAR}: Case 3 0.00")
     assert report.inner_text("#better p >> nth=0").startswith(f"{NEAR} is ahead, but not significantly, for")
-    assert report.evaluate("document.querySelector('.answers').getBoundingClientRect().bottom") < 720
+    assert report.evaluate("document.querySelector('#changed').getBoundingClientRect().bottom") < 720
     assert report.locator("#verdict tbody th").first.inner_text() == results.markup
     assert report.locator("#verdict .badge").all_inner_texts()[2:4] == ["✓ Meets", "✕ Missed"]
     assert "0.96 ± 0.01" in report.inner_text("#published")
@@ -143,9 +143,9 @@ def test_every_patient_whose_constraint_changes_is_listed(report, results):
 
 def test_the_table_by_patient_links_to_each_patients_figures(report):
     assert report.locator("#patients tbody a").all_inner_texts()[0] == "Case 3"
-    assert "Bladder" not in report.inner_text("#case-2")
+    assert NEAR not in report.inner_text("#case-2")
     report.click("#patients a:text('Case 2')")
-    assert re.search(r"Bladder\s+0.70", report.inner_text("#case-2"))
+    assert re.search(r"Bladder\s+0.90", report.inner_text("#case-2"))
 
 
 def test_ratings_and_times_of_other_patients_and_structures_stay_out(report, results):

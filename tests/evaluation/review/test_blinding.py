@@ -103,9 +103,8 @@ def test_no_simple_rule_tells_the_reference_from_the_model(tmp_path, monkeypatch
         sets = [one["outlines"] for one in case["sets"]]
         pairs += zip(*(sets if first else sets[::-1]), strict=True)
     assert len(pairs) == 36 and all(map(all, pairs))
-    assert max(success(pairs).values()) < 0.75, success(
-        pairs
-    )  # by chance, one of the rules reaches 0.7 in one run of ten
+    # By chance alone, one of the rules would reach 0.7 in about one run of ten.
+    assert {rule: share for rule, share in success(pairs).items() if share >= 0.75} == {}
 
 
 def test_a_models_faults_are_left_to_be_rated():
