@@ -1,52 +1,85 @@
 """``python -m benchmarks.contest DATA SCRATCH``: our small network against stock nnU-Net, in the same time.
 
-Contestants that are finished in SCRATCH are kept, so the run can be taken up again.
+With ``--steps``, a GPU stands in for the CPU: each side makes as many steps as it would make there in that time, which
+the job ``training`` tells. Contestants that are finished in SCRATCH are kept, so the run can be taken up again.
 """
 
 import argparse
-import shutil
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 from benchmarks import datasets, peer
-from benchmarks.variants import MAIN_ORGANS, mean_dsc
+from benchmarks.variants import MAIN_ORGANS, lasting, mean_dsc
 from nnunet_pelvic import paths
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.evaluation.evaluate import evaluate
 from nnunet_pelvic.inference.contour import contour
+from nnunet_pelvic.model.torch_backend import choose_device
+from nnunet_pelvic.structures.loading import load_protocol
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.train import train
 
-# The dataset's number, the share of the time, and the form in which the patients are read.
-OURS = {"ours": (41, 1.0, "head-neck-cohort"), "ours, half the time": (42, 0.5, "head-neck-dicom")}
+OURS = {"ours": (41, "small"), "ours, full size": (42, "full")}  # the dataset's number, and the size
 
 
-def main(data: Path, scratch: Path, minutes: float, only: list[str]) -> None:
+def run_ours(name: str, arguments: argparse.Namespace, patients: Path, output: Path) -> None:
+    number, size = OURS[name]
+    protocol = load_protocol(datasets.PROTOCOLS["pelvic-unet"])
+    by_steps = arguments.steps and size == "small"
+    convert(
+        datasets.head_neck_patients(arguments.data),
+        number,
+        lasting(protocol, arguments.steps[0]) if by_steps else protocol,
+    )
+    device = "cpu" if size == "small" and not by_steps else None
+    torch.manual_seed(0)
+    model = train(number, size=size, folds=["all"], minutes=None if by_steps else arguments.minutes, device=device)
+    contour(patients, model, output)
+
+
+def run_peer(name: str, plans: dict, arguments: argparse.Namespace, patients: Path, output: Path) -> None:
+    dataset = Dataset(paths.raw_dataset(datasets.HEAD_NECK))
+    device, steps = (choose_device(), arguments.steps[1]) if arguments.steps else (torch.device("cpu"), None)
+    plans = peer.shrunk(plans, dataset, peer.PEERS[name].residual)
+    predictor = peer.train(name, plans, device, arguments.minutes, steps)
+    peer.predict(predictor, patients, dataset.info.protocol.names, output, output.with_name(f"{name}, largest piece"))
+
+
+def table_row(patients: Path, predictions: Path, output: Path) -> str:
+    protocol = datasets.PROTOCOLS["pelvic-unet"]
+    scores = evaluate(patients, predictions, output, protocol=protocol, metrics_only=True, overwrite=True)
+    clipped, exported = mean_dsc(scores), mean_dsc(scores, "dsc_exported")
+    means = [fmean(clipped[name] for name in MAIN_ORGANS), fmean(clipped.values()), fmean(exported.values())]
+    return f"| {predictions.name} | {' | '.join(f'{dsc:.3f}' for dsc in [*means, *clipped.values()])} |"
+
+
+def main(arguments: argparse.Namespace) -> None:
+    scratch = arguments.scratch.absolute()
     datasets.use_folders_in(scratch)
-    cohort, predictions = data / "head-neck-cohort", scratch / "predictions"
-    dataset = Dataset(paths.raw_dataset(datasets.head_neck(data)))
-    protocol, plans = dataset.info.protocol, None
-
-    def wanted(name: str) -> bool:
-        return (not only or name in only) and not (predictions / name).exists()
-
-    for name in filter(wanted, OURS):
-        number, share, form = OURS[name]
-        for folder in (folder for root in paths.ROOTS for folder in paths.dataset_folders(root, number)):
-            shutil.rmtree(folder)
-        convert(data / form / "train", number, protocol)
-        model = train(number, size="small", folds=["all"], minutes=share * minutes, device="cpu")
-        contour(data / form / "test", model, predictions / name)
-    for name in filter(wanted, peer.TRAINERS):
-        plans = plans or peer.prepare(cohort / "train", protocol, dataset.plan("small")["configurations"]["3d_fullres"])
-        outputs = predictions / name, predictions / f"{name}, largest piece"
-        peer.predict(peer.train(plans, name, minutes), cohort / "test", protocol.names, *outputs)
-
-    for folder in sorted(predictions.iterdir()):
-        reference = data / OURS.get(folder.name, OURS["ours"])[2] / "test"
-        output = scratch / "scores" / folder.name
-        scores = evaluate(reference, folder, output, protocol=protocol, metrics_only=True, overwrite=True)
-        print(f"\n{folder.name}: mean DSC {fmean(map(mean_dsc(scores).__getitem__, MAIN_ORGANS)):.3f}\n{scores}")
+    patients, predictions = arguments.data / "head-neck-cohort" / "test", scratch / "predictions"
+    wanted = [name for name in arguments.only or ["ours", *peer.PEERS] if not (predictions / name).exists()]
+    with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
+        runs = [pool.submit(run_ours, name, arguments, patients, predictions / name) for name in wanted if name in OURS]
+        for name in (name for name in wanted if name in peer.PEERS):
+            if arguments.processes == 1:  # preparing a peer must not take the cores from a timed run
+                [run.result() for run in runs]
+            plans = peer.prepare(
+                Dataset(paths.raw_dataset(datasets.head_neck(arguments.data))), peer.PEERS[name].ignore
+            )
+            runs.append(pool.submit(run_peer, name, plans, arguments, patients, predictions / name))
+        for run in runs:
+            run.result()
+        folders = sorted(predictions.glob("[!.]*/"))
+        rows = [pool.submit(table_row, patients, folder, scratch / "scores" / folder.name) for folder in folders]
+        names = load_protocol(datasets.PROTOCOLS["pelvic-unet"]).names
+        print(
+            f"| DSC | first five | all | all, as exported | {' | '.join(names)} |\n" + "|---" * (len(names) + 4) + "|"
+        )
+        print("\n".join(row.result() for row in rows))
 
 
 if __name__ == "__main__":
@@ -54,6 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--only", action="append", default=[], choices=[*OURS, *peer.TRAINERS])
-    arguments = parser.parse_args()
-    main(arguments.data, arguments.scratch.absolute(), arguments.minutes, arguments.only)
+    parser.add_argument("--steps", type=int, nargs=2, metavar=("OURS", "THEIRS"))
+    parser.add_argument("--only", action="append", choices=[*OURS, *peer.PEERS])
+    parser.add_argument("--processes", type=int, default=1, help="contestants at once; for --steps")
+    main(parser.parse_args())

@@ -8,6 +8,7 @@ from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.structures.loading import load_protocol
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+PROTOCOLS = {"pelvic-unet": EXAMPLES / "openkbp.toml", "resunet3d": EXAMPLES / "openkbp-resunet.toml"}
 HEAD_NECK, PELVIS = 1, 2
 
 
@@ -15,9 +16,14 @@ def use_folders_in(scratch: Path) -> None:
     os.environ.update({name: str(scratch / name) for name in paths.ROOTS})
 
 
+def head_neck_patients(data: Path) -> list[Path]:
+    """The 101 that are for training."""
+    return [data / "head-neck-cohort" / "train", data / "head-neck-more" / "train"]
+
+
 def head_neck(data: Path) -> int:
     if not paths.dataset_folders("nnUNet_raw", HEAD_NECK):
-        convert(data / "head-neck-cohort" / "train", HEAD_NECK, EXAMPLES / "openkbp.toml")
+        convert(head_neck_patients(data), HEAD_NECK, PROTOCOLS["pelvic-unet"])
     return HEAD_NECK
 
 

@@ -7,18 +7,20 @@ import torch
 
 from benchmarks.timing import Row, time_call
 from nnunet_pelvic.dataset_conversion.convert import convert
-from nnunet_pelvic.model.torch_backend import TorchEnsemble, choose_device, for_prediction
+from nnunet_pelvic.model.torch_backend import TorchEnsemble, for_prediction
 from nnunet_pelvic.phantoms.anatomy import phantom
 from nnunet_pelvic.phantoms.export import write_export
-from nnunet_pelvic.trainers.jobs import trainer_for
+from nnunet_pelvic.trainers.jobs import FoldJob
 from nnunet_pelvic.trainers.preparation import Dataset
+from nnunet_pelvic.trainers.run import Run
 
 
 def one_step(site: str, number: int, scratch: Path) -> Iterator[Row]:
     dataset = Dataset(convert(write_export(phantom(site, 0), scratch / site), number, site).folder)
-    dataset.preprocess(plans := dataset.plan("paper"))
-    trainer = trainer_for(plans)(plans, "3d_fullres", "all", dataset.json, choose_device())
-    trainer.schedule.seconds = 1  # too short to be worth compiling
+    plans = dataset.plan("paper")
+    dataset.preprocess(plans)
+    brief = Run(seconds=1)  # too short to be worth compiling
+    trainer = FoldJob(plans, dataset.preprocessed, "3d_fullres", "all", run=brief).trainer()
     trainer.on_train_start()
     batch, losses = next(trainer.dataloader_train), []
     cost = time_call(

@@ -1,7 +1,4 @@
-"""Seconds a training step, loading and augmentation included, beside nnUNetTrainer with the same network and patch.
-
-On a CPU, the small network on the head-and-neck cohort; on a GPU, the paper's on the pelvis patients.
-"""
+"""Seconds a training step, loading and augmentation included, beside nnUNetTrainer with the same network and patch."""
 
 import subprocess
 import sys
@@ -11,41 +8,68 @@ from pathlib import Path
 from benchmarks import datasets
 from benchmarks.timing import Cost, Row
 
+TRAINERS = ("PelvicSATrainer", "nnUNetTrainer")
 
-def seconds_a_step(dataset_id: str, plans_name: str, trainer_name: str, device: str) -> float:
-    """Set up as ``nnUNetv2_train`` does. The warm-up covers compiling, and empties the loader's queue."""
+
+def time_steps(dataset_id: str, plans_name: str, trainer_name: str, device: str) -> None:
+    """Set up as ``nnUNetv2_train`` does, and warm up, which covers compiling. Then wait for a line, and time."""
     import torch
     from nnunetv2.run.run_training import get_trainer_from_args
 
-    torch.backends.cudnn.benchmark = True
-    trainer = get_trainer_from_args(
-        dataset_id, "3d_fullres", "all", trainer_name, plans_name, device=torch.device(device)
-    )
-    trainer.on_train_start()
-    trainer.network.train()
-    for steps in (40, 100) if device == "cuda" else (10, 30):
+    def seconds_a_step(steps: int) -> float:
         start = time.perf_counter()
         losses = [trainer.train_step(next(trainer.dataloader_train))["loss"] for _ in range(steps)]
         float(losses[-1])  # waits for the GPU
-    return (time.perf_counter() - start) / steps
+        return (time.perf_counter() - start) / steps
+
+    torch.backends.cudnn.benchmark = True
+    arguments = dataset_id, "3d_fullres", "all", trainer_name, plans_name
+    trainer = get_trainer_from_args(*arguments, device=torch.device(device))
+    trainer.on_train_start()
+    trainer.network.train()
+    seconds_a_step(3)
+    print("timing: ready", flush=True)
+    input()
+    seconds_a_step(25 if device == "cuda" else 10)  # empties the loader's queue
+    seconds = seconds_a_step(60 if device == "cuda" else 30)
+    print("timing:", seconds, torch.cuda.max_memory_allocated() / 2**30, flush=True)
+    trainer.disable_checkpointing = True
+    trainer.on_train_end()
 
 
-def run(data: Path, scratch: Path, device: str = "cpu") -> list[Row]:
+def compare(number: int, size: str, device: str) -> Row:
+    """The two warm up side by side, and are timed in turn. The memory is the GPU's."""
     from nnunet_pelvic import paths
     from nnunet_pelvic.trainers.preparation import Dataset
 
-    number = datasets.pelvis(data) if device == "cuda" else datasets.head_neck(data)
     dataset = Dataset(paths.raw_dataset(number))
-    plans = dataset.plan("paper" if device == "cuda" else "small")
+    plans = dataset.plan(size)
     dataset.preprocess(plans)
+    commands = [[sys.executable, "-m", __name__, str(number), plans.plans_name, name, device] for name in TRAINERS]
+    children = [subprocess.Popen(c, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for c in commands]
 
-    def cost(trainer: str) -> Cost:
-        command = [sys.executable, "-m", __name__, str(number), plans["plans_name"], trainer, device]
-        lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-        return Cost(float(next(line for line in lines if line.startswith("step ")).split()[1]))
+    def answer(child: subprocess.Popen) -> list[str]:
+        return next(line for line in child.stdout if line.startswith("timing:")).split()[1:]
 
-    return [Row(f"a training step, {device}", cost("PelvicSATrainer"), "nnUNetTrainer", cost("nnUNetTrainer"))]
+    def cost(child: subprocess.Popen) -> Cost:
+        print(file=child.stdin, flush=True)
+        figures = answer(child)
+        child.communicate()
+        return Cost(*map(float, figures))
+
+    try:
+        for child in children:
+            answer(child)
+        theirs, ours = map(cost, reversed(children))  # nnU-Net's loader is busy until its process has ended
+    finally:
+        for child in children:
+            child.kill()
+    return Row(f"a training step, size {size}, {device}", ours, TRAINERS[1], theirs)
+
+
+def run(data: Path, scratch: Path) -> list[Row]:
+    return [compare(datasets.head_neck(data), "small", "cpu")]
 
 
 if __name__ == "__main__":
-    print("step", seconds_a_step(*sys.argv[1:]))
+    time_steps(*sys.argv[1:])

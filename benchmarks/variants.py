@@ -13,7 +13,9 @@ from nnunet_pelvic.evaluation.results import Evaluation
 from nnunet_pelvic.files import write_json
 from nnunet_pelvic.inference.contour import Options, contour
 from nnunet_pelvic.inference.loading import load_model
+from nnunet_pelvic.model.recipe import SMALL_EPOCHS
 from nnunet_pelvic.structures.dataset_info import KEY
+from nnunet_pelvic.structures.protocol import Protocol
 
 MAIN_ORGANS = ("Brainstem", "SpinalCord", "Parotid_L", "Parotid_R", "Bone_Mandible")
 
@@ -29,6 +31,13 @@ def variant(dataset_id: int, new_id: int, recipe: Mapping[str, Any] | None = Non
     return new_id
 
 
+def lasting(protocol: Protocol, steps: int) -> Protocol:
+    """The protocol with a run of about this many steps, at any size."""
+    epochs = min(SMALL_EPOCHS, steps)
+    recipe = protocol.recipe.model_copy(update={"epochs": epochs, "steps_per_epoch": steps // epochs})
+    return protocol.model_copy(update={"recipe": recipe})
+
+
 def score(model: Path, patients: Path, output: Path, options: Options | None = None) -> Evaluation:
     """Contour the patients, and compare with their own contours."""
     loaded = load_model(model)
@@ -36,5 +45,5 @@ def score(model: Path, patients: Path, output: Path, options: Options | None = N
     return evaluate(patients, output / "contours", output / "scores", protocol=loaded.protocol, metrics_only=True)
 
 
-def mean_dsc(evaluation: Evaluation) -> dict[str, float]:
-    return {group.structure: fmean(group.values("dsc")) for group in evaluation.groups}
+def mean_dsc(evaluation: Evaluation, metric: str = "dsc") -> dict[str, float]:
+    return {group.structure: fmean(group.values(metric)) for group in evaluation.groups}
