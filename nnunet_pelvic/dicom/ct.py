@@ -17,8 +17,8 @@ from nnunet_pelvic.dicom.elements import open_dicom, reading
 from nnunet_pelvic.dicom.gaps import missing_slices
 from nnunet_pelvic.dicom.images import MAX_SLICES, Image, directions, stored_frames, to_hu
 from nnunet_pelvic.dicom.index import Header, read_header
-from nnunet_pelvic.dicom.passes import woven_passes
-from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.dicom.passes import FEWEST_IN_RUN, is_even, woven_passes
+from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.contours import SAME_PLANE_MM
 from nnunet_pelvic.geometry.grid import DIRECTION_TOLERANCE, Grid, triple
 from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM, require_plausible
@@ -131,7 +131,7 @@ class CtSeries:
     @cached_property
     def header(self) -> Dataset:
         """One slice's attributes, without pixels."""
-        file = self.images[0].file if self.images else self.headers[0].file
+        file = self.images[-1].file if self.images else self.headers[0].file
         with reading(file):
             return open_dicom(file, pixels=False)
 
@@ -172,6 +172,7 @@ class CtSeries:
         images = sorted(images, key=lambda image: normal @ image.position)
         images = self._one_pass(images, normal)
         images = self._one_on_each_plane(images, normal)
+        images = self._without_intruders(images, normal)
         if len(images) < 2:
             raise self._refusal("has only one slice", "Export the whole series")
         heights = _heights(images, normal)
@@ -270,6 +271,19 @@ class CtSeries:
         if len(kept) < len(images) and self.listed:
             log.warning("%s has several images on a plane. Those that its structure set lists are read.", self._name)
         return kept
+
+    def _without_intruders(self, images: list[Image], normal: NDArray) -> list[Image]:
+        """Drop odd slices between the even ones that the structure sets list; they would have no contours."""
+        heights = _heights(images, normal)
+        listed = np.array([image.sop_uid in self.listed for image in images])
+        if listed.sum() < FEWEST_IN_RUN or not is_even(heights[listed]) or is_even(heights):
+            return images
+        intruders = ~listed & (heights > heights[listed][0]) & (heights < heights[listed][-1])
+        if not intruders.any() or intruders.sum() > listed.sum() / 2:
+            return images
+        names = name_some(image.file.name for image in compress(images, intruders))
+        log.warning("%s: left out, as they lie between the slices that its structure set lists: %s.", self._name, names)
+        return list(compress(images, ~intruders))
 
     def _require_upright(self, images: list[Image], normal: NDArray) -> None:
         offsets = np.array([image.position for image in images]) - images[0].position

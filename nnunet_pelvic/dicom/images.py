@@ -22,7 +22,7 @@ from nnunet_pelvic.dicom.elements import (
     raw,
     reading,
 )
-from nnunet_pelvic.dicom.pixels import decode
+from nnunet_pelvic.dicom.pixels import decode, require_size
 from nnunet_pelvic.geometry.grid import DIRECTION_TOLERANCE
 from nnunet_pelvic.geometry.volume import AIR_HU
 
@@ -201,7 +201,7 @@ def _storage(dataset: Dataset, file_size: int) -> Storage:
     offset = None
     if pixels.length != UNDEFINED_LENGTH and syntax != uid.DeflatedExplicitVRLittleEndian:
         held = min(pixels.length, file_size - pixels.value_tell)
-        _require_size(held, frames, rows, columns, allocated // 8)
+        require_size(held, frames, rows, columns, allocated // 8)
         if syntax in NATIVE and pixels.is_little_endian:
             offset = pixels.value_tell
     unused_below = max(0, min(integer("HighBit") + 1, allocated) - bits)
@@ -211,19 +211,10 @@ def _storage(dataset: Dataset, file_size: int) -> Storage:
     return Storage((rows, columns), frames, dtype, bits, unused_below, offset, padding)
 
 
-def _require_size(held: int, frames: int, rows: int, columns: int, itemsize: int) -> None:
-    """Bytes to spare are padding, unless there are as many as further columns or another frame would take."""
-    needed = frames * rows * columns * itemsize
-    spare = held - needed
-    more_columns = spare > 1 and spare % (frames * rows * itemsize) == 0
-    if spare < 0 or more_columns or spare >= needed / frames:
-        raise ValueError(f"it holds {held:,} bytes of pixels, not {needed:,}")
-
-
 def stored_frames(file: Path, storage: Storage, frames: list[int] | None = None) -> Iterator[NDArray]:
     """These frames (from 0) of a file, or all of them, as stored and one at a time.
 
-    Plain pixels are read straight from the file, which saves parsing its header a second time.
+    Plain pixels are read straight from the file: pydicom would parse the header again, and take 20 times as long.
     """
     frames = list(range(storage.frames)) if frames is None else frames
     with reading(file):

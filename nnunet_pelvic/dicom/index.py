@@ -151,6 +151,9 @@ def kind_of(dataset: Dataset) -> str:
         return modality
     if "CT" in (kind, modality) and PICTURE.search(f"{image_type} {code(dataset, 'PhotometricInterpretation')}"):
         return "PICTURE"
+    has_no_place = "Rows" in dataset and not any(keyword in dataset for keyword in (*PLACEMENT[:2], "NumberOfFrames"))
+    if kind == "CT" and "SECONDARY" in image_type and has_no_place:
+        return "PICTURE"
     if kind:
         return kind
     if modality == "CT" and (outer or inner):  # a converted slice, a screen capture or a dose report
@@ -209,6 +212,11 @@ def _fraction_groups(dose: Dataset) -> frozenset[float]:
     return named or frozenset([1] if code(dose, "DoseSummationType").upper() in PARTS else [])
 
 
+def goes_past_contours(structure_set: Dataset) -> bool:
+    """Whether it has what follows the contours, so that it was not cut short before them."""
+    return "RTROIObservationsSequence" in structure_set or "ApprovalStatus" in structure_set
+
+
 def _references(datasets: list[Dataset]) -> frozenset[str]:
     return frozenset(_uids(datasets, "ReferencedSOPInstanceUID"))
 
@@ -226,5 +234,5 @@ def _describe_structure_set(header: Header, dataset: Dataset) -> None:
     header.drawn_on = min(classes, default="")
     header.label = text(dataset, "StructureSetLabel")
     header.made = code(dataset, "StructureSetDate") + code(dataset, "StructureSetTime")
-    if "StructureSetROISequence" not in dataset:
+    if "StructureSetROISequence" not in dataset and not goes_past_contours(dataset):
         raise ValueError("it has no list of ROIs")

@@ -17,13 +17,16 @@ FEWEST_IN_RUN = 4  # slices: fewer may be evenly spaced by chance
 Pass = list[int]  # indices of slices, from the feet to the head
 
 
+def is_even(planes: NDArray) -> bool:
+    return bool(np.ptp(np.diff(planes)) <= ROUNDING_MM)
+
+
 def woven_passes(images: Sequence[Image], planes: NDArray) -> list[tuple[Pass, Pass]]:
     """Pairs of passes that overlap, by the first evidence that shows any. `planes` are their heights, in order."""
-    gaps = np.diff(planes)
     if len(images) < FEWEST_IN_RUN:
         return []
     thickness = max(image.thickness or 0 for image in images)
-    if thickness and np.ptp(gaps) <= ROUNDING_MM and gaps.min() >= thickness - ROUNDING_MM:
+    if thickness and is_even(planes) and np.diff(planes).min() >= thickness - ROUNDING_MM:
         return []  # even slices that do not overlap are one stack, in whatever order they were taken
     for labels in _evidence(images, planes):
         pairs = _overlapping(labels, planes)

@@ -9,7 +9,7 @@ from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 
-from nnunet_pelvic.dicom.elements import Unreadable
+from nnunet_pelvic.dicom.elements import Unreadable, number
 
 CODECS = {
     **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg_decode"),
@@ -30,6 +30,9 @@ def decode(dataset: Dataset, frames: list[int] | None = None) -> Iterator[NDArra
     dataset.setdefault("BitsStored", dataset.BitsAllocated)
     dataset.setdefault("PixelRepresentation", 0)
     dataset.PhotometricInterpretation = "MONOCHROME2"  # it says only how the values are displayed
+    if not syntax.is_encapsulated:
+        count = int(number(dataset, "NumberOfFrames") or 1)
+        require_size(len(dataset.PixelData), count, dataset.Rows, dataset.Columns, dataset.BitsAllocated // 8)
     if syntax == uid.ExplicitVRBigEndian and dataset.BitsAllocated == 32:
         dataset.PixelData = _high_word_first(dataset.PixelData, signed=dataset.PixelRepresentation == 1)
     by_header = syntax not in uid.JPEG2000TransferSyntaxes  # whose streams have the last word on their depth
@@ -38,6 +41,15 @@ def decode(dataset: Dataset, frames: list[int] | None = None) -> Iterator[NDArra
     )
     for frame, _ in decoded:
         yield frame.astype(frame.dtype.newbyteorder("="), copy=False)
+
+
+def require_size(held: int, frames: int, rows: int, columns: int, itemsize: int) -> None:
+    """Bytes to spare are padding, unless there are as many as further columns or another frame would take."""
+    needed = frames * rows * columns * itemsize
+    spare = held - needed
+    more_columns = spare > 1 and spare % (frames * rows * itemsize) == 0
+    if spare < 0 or more_columns or spare >= needed / frames:
+        raise ValueError(f"it holds {held:,} bytes of pixels, not {needed:,}")
 
 
 @cache

@@ -26,6 +26,7 @@ from nnunet_pelvic.dicom.elements import (
     require_whole,
     text,
 )
+from nnunet_pelvic.dicom.index import goes_past_contours
 from nnunet_pelvic.dicom.outlines import outlines, points_of
 from nnunet_pelvic.errors import InputError
 
@@ -209,7 +210,7 @@ def _open(file: Path) -> Dataset:
     modality = code(dataset, "Modality")
     if "StructureSetROISequence" not in dataset and modality not in ("", "RTSTRUCT"):
         raise InputError(f"{file} is of modality {modality!r}, not a structure set. Give an RTSTRUCT.")
-    if "ROIContourSequence" not in dataset:
+    if "ROIContourSequence" not in dataset and not goes_past_contours(dataset):
         raise ValueError("it has no ROI Contour Sequence")
     return dataset
 

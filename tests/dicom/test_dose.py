@@ -106,6 +106,7 @@ def test_eclipse_grids_lie_where_pymedphys_expects(data, position):
         ({"GridFrameOffsetVector": [0, 3]}, "3 frames and 2"),
         ({"offsets": (0,)}, "single plane"),
         ({"PixelData": bytes(20)}, "damaged or cut short"),
+        ({"Columns": 4}, "240 bytes of pixels, not 192"),
         ({"beam": [1]}, "not their RTPLAN"),
         ({"DoseSummationType": "FRACTION", "group": 2}, "not their RTPLAN"),
     ],

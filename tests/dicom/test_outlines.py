@@ -202,6 +202,14 @@ def test_a_newer_set_without_organs_does_not_win(export, tmp_path, content):
     assert read(export, tmp_path, export.structure_set(StructureSetDate="20240101"), newer)[0] == {"Bladder": SOUND}
 
 
+@pytest.mark.parametrize("lacking", [["ROIContourSequence"], ["ROIContourSequence", "StructureSetROISequence"]])
+def test_a_whole_set_without_contours_is_not_called_damaged(export, tmp_path, lacking):
+    bare = export.structure_set(StructureSetDate="20990101", ApprovalStatus="UNAPPROVED")
+    for keyword in lacking:
+        delattr(bare, keyword)
+    assert read(export, tmp_path, export.structure_set(), bare)[0] == {"Bladder": SOUND}
+
+
 def test_decimal_commas_in_contours_are_read(export, tmp_path):
     (file,) = export.save(tmp_path, export.structure_set(), ct=False)
     file.write_bytes(file.read_bytes().replace(b"3.200000", b"3,200000"))

@@ -4,11 +4,12 @@ import copy
 
 import numpy as np
 import pytest
-from pydicom import uid
+from pydicom import dcmread, uid
 
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.dicom import ct
 from nnunet_pelvic.dicom.gaps import missing_slices
+from nnunet_pelvic.dicom.write_structure_set import write_structure_set
 from nnunet_pelvic.errors import InputError
 
 Z = [3.0 * k for k in range(6)]
@@ -63,6 +64,13 @@ def test_the_acquisition_that_the_structure_set_lists_is_read(new_export, tmp_pa
     export = new_export(z=Z)
     export.save(tmp_path, *second_pass(new_export, export, shift, evidence), export.structure_set())
     assert np.array_equal(hu(tmp_path), export.hu)
+
+
+def test_an_odd_slice_between_the_listed_ones_is_left_out(new_export, tmp_path, caplog):
+    export = new_export(z=Z)
+    odd = export.save(tmp_path, export.structure_set(), second_pass(new_export, export, 1.3, None)[2])[-1]
+    assert np.array_equal(hu(tmp_path), export.hu)
+    assert odd.name in caplog.text
 
 
 def test_acquisitions_that_a_structure_set_lists_both_of_are_refused(new_export, tmp_path):
@@ -189,6 +197,14 @@ def test_a_second_reconstruction_in_the_series_needs_a_structure_set_to_choose(e
     assert np.array_equal(hu(tmp_path), export.hu)
 
 
+def test_a_secondary_image_without_a_place_is_no_slice(export, tmp_path):
+    picture = copy.deepcopy(export.slices[0])
+    picture.update({"SOPInstanceUID": uid.generate_uid(), "ImageType": ["DERIVED", "SECONDARY"]})
+    del picture.ImagePositionPatient, picture.ImageOrientationPatient
+    export.save(tmp_path, picture)
+    assert np.array_equal(hu(tmp_path), export.hu)
+
+
 def test_a_ct_of_captures_is_read_unless_one_is_cut_short(export, tmp_path):
     for image in export.slices:
         image.update(CAPTURE)
@@ -218,6 +234,16 @@ def test_a_uid_for_each_slice_leaves_the_scan_whole(export, tmp_path, keywords):
     assert np.array_equal(case.unchecked_ct().array, export.hu)
     assert [structure.name for structure in case.structures()] == ["Bladder"]
     assert case.dose().array.max() == 50
+
+
+def test_a_set_for_slices_with_frames_of_their_own_names_one_frame(export, tmp_path):
+    for image in export.slices:
+        image.FrameOfReferenceUID = uid.generate_uid()
+    export.save(tmp_path, export.structure_set())
+    case = one_case(tmp_path)
+    write_structure_set(tmp_path / "new", case.series, case.structures())
+    written = dcmread(tmp_path / "new")
+    assert written.FrameOfReferenceUID == written.StructureSetROISequence[0].ReferencedFrameOfReferenceUID
 
 
 def test_a_series_in_two_frames_is_not_cut_in_two(export, tmp_path):
