@@ -19,7 +19,7 @@ from nnunet_pelvic.cohort.cohort_table import (
 )
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.checks import bags, collapse, level_mm, skipped_slices, wrong_sides
-from nnunet_pelvic.dataset_conversion.outliers import Size, gross_outliers
+from nnunet_pelvic.dataset_conversion.outliers import ContourSize, gross_outliers
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.geometry.hounsfield import why_not_hounsfield
@@ -30,7 +30,7 @@ from nnunet_pelvic.structures.protocol import Protocol
 
 
 @dataclass(frozen=True)
-class Doubt:
+class LabelDoubt:
     """A good reason not to learn some structures of one case; of skipped slices, only those slices."""
 
     reason: Reason
@@ -52,14 +52,14 @@ class Audit(BaseModel):
     scan: str
     sex: Sex | None
     position: str | None
-    sizes: dict[str, Size]
+    sizes: dict[str, ContourSize]
     absent: tuple[str, ...]
     skipped: dict[str, tuple[int, ...]]
     informative: bool
     rois: tuple[str, ...]
     unmatched: tuple[str, ...]
     stand_ins: dict[str, str]
-    doubts: list[Doubt]
+    doubts: list[LabelDoubt]
     collapses: list[str]
     notes: list[str]
 
@@ -75,7 +75,7 @@ class Verdict:
 
     audit: Audit
     contours: frozenset[str]
-    doubts: tuple[Doubt, ...]
+    doubts: tuple[LabelDoubt, ...]
 
     @property
     def usable(self) -> bool:
@@ -121,7 +121,7 @@ def statements(
     return stated
 
 
-def _standing(doubt: Doubt, stated: Statement) -> Doubt | None:
+def _standing(doubt: LabelDoubt, stated: Statement) -> LabelDoubt | None:
     """What is left of a doubt after the user's word."""
     names = tuple(name for name in doubt.structures if name not in stated.keep)
     if not names or EVERYTHING in stated.keep or doubt.reason in stated.keep:
@@ -148,14 +148,14 @@ def examine(source: CaseSource, protocol: Protocol, stated: Statement) -> tuple[
 
     cause = why_not_hounsfield(read)
     if cause:
-        doubts.append(Doubt("units", protocol.names, f"Its CT is not in Hounsfield units (HU): {cause}."))
+        doubts.append(LabelDoubt("units", protocol.names, f"Its CT is not in Hounsfield units (HU): {cause}."))
     else:
-        doubts += [Doubt("swapped", names, text) for names, text in wrong_sides(masks, protocol, ct).items()]
-        doubts += [Doubt("bag", (name,), text) for name, text in bags(masks, protocol, ct, absent).items()]
-    skipped = {name: skipped_slices(mask, protocol[name]) for name, mask in masks.items()}
+        doubts += [LabelDoubt("swapped", names, text) for names, text in wrong_sides(masks, protocol, ct).items()]
+        doubts += [LabelDoubt("bag", (name,), text) for name, text in bags(masks, protocol, ct, absent).items()]
+    skipped = {name: skipped_slices(mask, protocol[name], ct) for name, mask in masks.items()}
     for name in filter(skipped.get, masks):
         places = name_some(f"{level_mm(masks[name], index):.1f}" for index in skipped[name])
-        doubts.append(Doubt("skipped", (name,), f"{name} skips {len(skipped[name])} slice(s): z = {places} mm."))
+        doubts.append(LabelDoubt("skipped", (name,), f"{name} skips {len(skipped[name])} slice(s): z = {places} mm."))
 
     notes = list(found.notes)
     notes += [f"{name} is said to be absent, but has a contour, which wins." for name in masks if name in stated.absent]
@@ -165,7 +165,7 @@ def examine(source: CaseSource, protocol: Protocol, stated: Statement) -> tuple[
         scan=scan_digest(read),
         sex=stated.sex or source.sex,
         position=source.position,
-        sizes={name: Size.of(mask, len(skipped[name])) for name, mask in masks.items()},
+        sizes={name: ContourSize.of(mask, len(skipped[name])) for name, mask in masks.items()},
         absent=absent,
         skipped=skipped,
         informative=absent == protocol.names or any(n in stated.absent or not protocol[n].only_in for n in absent),
@@ -189,7 +189,7 @@ def compact(ct: Volume) -> Volume:
 
 def _trusted(
     rois: Sequence[Structure], approval: str, protocol: Protocol, stated: Statement
-) -> tuple[list[Structure], list[Doubt]]:
+) -> tuple[list[Structure], list[LabelDoubt]]:
     """The ROIs that nobody rejected and that a person drew or approved, and the doubt about the others."""
     if approval == "APPROVED":
         return list(rois), []
@@ -198,7 +198,7 @@ def _trusted(
     for roi in rois:
         name = match_name(roi.name, protocol)
         reasons: dict[Reason, bool] = {"rejected": rejected, "unreviewed": roi.ours}
-        doubted = any(_standing(Doubt(reason, (name or "",), ""), stated) for reason in reasons if reasons[reason])
+        doubted = any(_standing(LabelDoubt(reason, (name or "",), ""), stated) for reason in reasons if reasons[reason])
         if not doubted:
             trusted.append(roi)
         elif not roi.shape.empty:
@@ -208,9 +208,9 @@ def _trusted(
     if not names:
         return trusted, []
     if rejected and "rejected" not in stated.keep:
-        return trusted, [Doubt("rejected", names, "Its structure set is REJECTED.")]
+        return trusted, [LabelDoubt("rejected", names, "Its structure set is REJECTED.")]
     message = f"nnunet-pelvic itself drew {name_some(names)}, and the set is not approved, so it counts as unreviewed."
-    return trusted, [Doubt("unreviewed", names, message)]
+    return trusted, [LabelDoubt("unreviewed", names, message)]
 
 
 def judge(
@@ -225,7 +225,7 @@ def judge(
             if spec.name in audit.sizes and spec.name not in _left_out(audit.doubts)
         }
         for source, message in gross_outliers(sizes, spec).items():
-            doubts[source].append(Doubt("outlier", (spec.name,), message))
+            doubts[source].append(LabelDoubt("outlier", (spec.name,), message))
     verdicts = {}
     for source, audit in audits.items():
         standing = tuple(filter(None, (_standing(doubt, stated[source]) for doubt in doubts[source])))
@@ -245,5 +245,5 @@ def mixed_definitions(verdicts: Collection[Verdict], protocol: Protocol) -> Iter
             )
 
 
-def _left_out(doubts: Sequence[Doubt]) -> set[str]:
+def _left_out(doubts: Sequence[LabelDoubt]) -> set[str]:
     return {name for doubt in doubts if doubt.reason != "skipped" for name in doubt.structures}

@@ -20,6 +20,8 @@ SIDE_OF_AN_ORGAN = re.compile("atri|ventri|coronar|heart|liver|hepat|colon", re.
 SHORT_GAP_MM = 7.0
 LONG_GAP_MM = 20.0  # an organ that winds may well leave these slices and come back
 TAPERED = 0.25  # of the median section: a piece that ends this small has ended by itself
+BONE_HU = 130  # a section's mean, with its marrow
+JOINT_SHARE = 0.6
 
 COLLAPSE = 0.4  # of the section on the slice before
 COLLAPSE_FROM_CM2 = 7.0
@@ -71,7 +73,7 @@ def _left_of_middle_mm(mask: Mask, ct: Volume) -> float:
     return 0.0 if body.empty else float(mask.centre[0] - body.centre[0])
 
 
-def skipped_slices(mask: Mask, spec: StructureSpec) -> tuple[int, ...]:
+def skipped_slices(mask: Mask, spec: StructureSpec, ct: Volume) -> tuple[int, ...]:
     """The empty slices between two contoured ones, unless they part two pieces."""
     sections = sections_cm2(mask)
     used = np.flatnonzero(sections)
@@ -90,9 +92,18 @@ def skipped_slices(mask: Mask, spec: StructureSpec) -> tuple[int, ...]:
             goes_on = overlap > 0
         else:
             goes_on = overlap > 0.5 and length_mm <= LONG_GAP_MM
-        if goes_on and not tapered:
+        if goes_on and not tapered and not _is_joint(mask, ct, below, above):
             skipped += empty
     return tuple(index + mask.start[0] for index in skipped)
+
+
+def _is_joint(mask: Mask, ct: Volume, below: int, above: int) -> bool:
+    """Whether soft tissue, such as a disc, parts two bones between these slices of the mask's box."""
+    footprint = mask.voxels[below] | mask.voxels[above]
+    values = ct.array[mask.box]
+    bone = min(values[index][mask.voxels[index]].mean() for index in (below, above))
+    between = values[below + 1 : above, footprint].mean()
+    return bool(bone > BONE_HU and between < JOINT_SHARE * bone)
 
 
 def _dsc(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> float:

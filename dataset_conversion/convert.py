@@ -15,12 +15,12 @@ from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.audit import Verdict, judge, statements
 from nnunet_pelvic.dataset_conversion.folder import (
     HELD_OUT,
-    MANIFEST,
+    INVENTORY,
     as_contents,
     prune,
     read_info,
+    read_inventory,
     read_json,
-    read_manifest,
     remove,
     remove_derived,
     written_files,
@@ -129,7 +129,7 @@ def convert(
             return lay_out(entries, protocol, roster, test, new=new), problems + unusable
 
         with _resumable(staging, keys, keep_records=existing is not None):
-            only_compare = existing is not None and read_manifest(existing) is not None
+            only_compare = existing is not None and read_inventory(existing) is not None
             layout, left_out = plan(write=not only_compare)
             cause = difference(layout, existing, staging) if existing else None
             if cause and not overwrite:
@@ -189,8 +189,8 @@ def _is_ours(folder: Path, keys: Path) -> bool:
     """Whether a raw or preprocessed dataset comes from `convert`. Its description decides, unless that is lost."""
     if read_json(folder / "dataset.json") is not None:
         return read_info(folder) is not None
-    has_manifest = (paths.root("nnUNet_raw") / folder.name / MANIFEST).exists()
-    return has_manifest or any(key.name.startswith(f"{folder.name}-") for key in keys.glob("*.csv"))
+    has_inventory = (paths.root("nnUNet_raw") / folder.name / INVENTORY).exists()
+    return has_inventory or any(key.name.startswith(f"{folder.name}-") for key in keys.glob("*.csv"))
 
 
 def _find(

@@ -18,12 +18,12 @@ from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
 HELD_OUT = "held_out"
-MANIFEST = "written.json"
+INVENTORY = "written.json"
 DOCUMENTS = ("dataset.json", "splits_final.json")
 DERIVED = (*DOCUMENTS, "dataset_fingerprint.json", "gt_segmentations", "*Plans*", ".preprocessing.lock")
 
 
-class Manifest(Table):
+class Inventory(Table):
     """Attributes:
     files: The CRC-32 of every file that `convert` wrote, by its path in the dataset.
     issued: The highest number that a pseudonym has had.
@@ -50,10 +50,10 @@ def read_info(folder: Path) -> DatasetInfo | None:
     return DatasetInfo.from_dataset_json(content, folder / "dataset.json")
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_inventory(folder: Path) -> Inventory | None:
     """None if it is damaged, or the dataset has format 1."""
     try:
-        return Manifest.model_validate(read_json(folder / MANIFEST))
+        return Inventory.model_validate(read_json(folder / INVENTORY))
     except ValidationError:
         return None
 
@@ -62,22 +62,22 @@ def _checksum(file: Path) -> int | None:
     return zlib.crc32(file.read_bytes()) if file.is_file() else None
 
 
-def write_manifest(folder: Path, issued: int) -> None:
+def write_inventory(folder: Path, issued: int) -> None:
     files = {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(folder.rglob("*"))}
     listed = {name: checksum for name, checksum in files.items() if checksum is not None}
-    write_json(folder / MANIFEST, Manifest(files=listed, issued=issued).model_dump())
+    write_json(folder / INVENTORY, Inventory(files=listed, issued=issued).model_dump())
 
 
-def first_damaged(folder: Path, manifest: Manifest) -> str | None:
+def first_damaged(folder: Path, inventory: Inventory) -> str | None:
     """A file that is missing, or no longer as it was written."""
-    return next((name for name, checksum in manifest.files.items() if _checksum(folder / name) != checksum), None)
+    return next((name for name, checksum in inventory.files.items() if _checksum(folder / name) != checksum), None)
 
 
 def written_files(folder: Path, pseudonyms: Collection[str]) -> list[str]:
-    """The files that `convert` wrote. Without a manifest they are known by their places."""
-    manifest = read_manifest(folder)
-    if manifest:
-        names = list(manifest.files)
+    """The files that `convert` wrote. Without an inventory they are known by their places."""
+    inventory = read_inventory(folder)
+    if inventory:
+        names = list(inventory.files)
     else:
         names = list(DOCUMENTS)
         for name in pseudonyms:
@@ -87,12 +87,12 @@ def written_files(folder: Path, pseudonyms: Collection[str]) -> list[str]:
             masks = (f"{MASKS}/{stem}.nii.gz" for stem in legend.get("masks", ()))
             names += [f"{HELD_OUT}/{name}/{file}" for file in ("ct.nii.gz", "dose.nii.gz", LEGEND, CASE_FILE, *masks)]
     there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-    return [name for name in (MANIFEST, *names) if name in there]
+    return [name for name in (INVENTORY, *names) if name in there]
 
 
 def as_contents(names: Iterable[str]) -> Contents:
     """These files and no others, for `output_folder` to replace."""
-    return {glob.escape(name): lambda _: True for name in (MANIFEST, *names)}
+    return {glob.escape(name): lambda _: True for name in (INVENTORY, *names)}
 
 
 def remove_derived(preprocessed: Path) -> None:

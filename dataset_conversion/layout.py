@@ -19,13 +19,13 @@ from nnunet_pelvic.dataset_conversion.folder import (
     HELD_OUT,
     first_damaged,
     read_info,
+    read_inventory,
     read_json,
-    read_manifest,
-    write_manifest,
+    write_inventory,
     written_files,
 )
 from nnunet_pelvic.dataset_conversion.roster import Member, Roster
-from nnunet_pelvic.dataset_conversion.splits import Patient, group_patients, hold_out, make_folds
+from nnunet_pelvic.dataset_conversion.splits import CaseGroup, group_patients, hold_out, make_folds
 from nnunet_pelvic.dataset_conversion.staging import Record, Staging, digest
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.files import write_json
@@ -134,7 +134,7 @@ def _give_pseudonyms(entries: list[Entry], earlier: Roster) -> dict[str, Entry]:
 
 def _patient(
     group: list[str], cases: Mapping[str, Entry], members: Mapping[str, Member], earlier: Roster, protocol: Protocol
-) -> Patient:
+) -> CaseGroup:
     """A patient's place is that of their cases; with only new ones, that of any scan of theirs that has left."""
     named = {cases[name].named for name in group} - {None}
     if len(named) > 1:
@@ -147,7 +147,7 @@ def _patient(
     before.sort(key=lambda member: member.split != "train")  # a model may have seen a patient who was in both
     place = before[0] if before else Member()
     unknown = cases[group[0]].verdict.info(protocol).unknown
-    return Patient(tuple(group), unknown, next(iter(named), None), place.split, place.fold)
+    return CaseGroup(tuple(group), unknown, next(iter(named), None), place.split, place.fold)
 
 
 def _describe(
@@ -176,10 +176,10 @@ def _describe(
 
 def difference(layout: Layout, folder: Path, staging: Staging) -> str | None:
     """How a folder differs from a dataset, as the end of a sentence; None if it holds it, with every file whole."""
-    manifest = read_manifest(folder)
-    if manifest is None:
+    inventory = read_inventory(folder)
+    if inventory is None:
         return _difference_from_format_1(layout, folder, staging)
-    damaged = first_damaged(folder, manifest)
+    damaged = first_damaged(folder, inventory)
     if damaged:
         return f"its {damaged} is missing, damaged or changed"
     return None if all(read_json(folder / name) == text for name, text in layout.documents().items()) else DIFFERS
@@ -231,7 +231,7 @@ def write_dataset(layout: Layout, staging: Staging, folder: Path, workers: int |
         shutil.move(staging.ct_file(entry.record), folder / layout.files(name)[0])
     for name, content in layout.documents().items():
         write_json(folder / name, content)
-    write_manifest(folder, layout.roster.issued)
+    write_inventory(folder, layout.roster.issued)
 
 
 def _write_held_out(layout: Layout, name: str, ct: Volume, labels: Volume, folder: Path) -> None:

@@ -23,7 +23,7 @@ GROSS_FACTOR_IF_ELASTIC = 10.0  # a full bladder beside empty ones is sound
 
 
 @dataclass(frozen=True)
-class Size:
+class ContourSize:
     """Attributes:
     volume_cc: With any skipped slices filled in.
     section_cm2: The mean area on its slices.
@@ -43,7 +43,7 @@ class Size:
         return cls(volume, section, cut_off)
 
 
-def gross_outliers(sizes: Mapping[T, Size], spec: StructureSpec) -> dict[T, str]:
+def gross_outliers(sizes: Mapping[T, ContourSize], spec: StructureSpec) -> dict[T, str]:
     """The cases whose contour cannot well be this structure, each with a sentence."""
     is_target = re.search("[GCIP]TV", f"{spec.kind} {spec.name}", re.IGNORECASE)
     if is_target:
@@ -61,7 +61,7 @@ def gross_outliers(sizes: Mapping[T, Size], spec: StructureSpec) -> dict[T, str]
     return absurd | outliers(others, spec, factor)
 
 
-def outliers(sizes: Mapping[T, Size], spec: StructureSpec, factor: float = UNUSUAL_FACTOR) -> dict[T, str]:
+def outliers(sizes: Mapping[T, ContourSize], spec: StructureSpec, factor: float = UNUSUAL_FACTOR) -> dict[T, str]:
     """The cases that lie `factor` from the median, and far outside the cohort's own spread.
 
     Where contouring or the scan ends a structure, its length says nothing, so its section must be unlike too.

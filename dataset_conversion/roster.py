@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.cohort_table import Split
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.folder import read_info, read_json, read_manifest
+from nnunet_pelvic.dataset_conversion.folder import read_info, read_inventory, read_json
 from nnunet_pelvic.dataset_conversion.staging import Record, digest
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import private_file
@@ -132,9 +132,9 @@ def recall(keys: Path, dataset_id: int) -> Roster:
         members = dict(tables[max(usable, key=lambda file: file.stat().st_mtime_ns)]) if usable else {}
     if folder:
         members |= _in_dataset(folder, members)
-    manifest = read_manifest(folder) if folder else None
+    inventory = read_inventory(folder) if folder else None
     numbers = [int(name.removeprefix("case_")) for table in (members, *tables.values()) for name in table]
-    issued = max([roster.issued, manifest.issued if manifest else 0, *numbers])
+    issued = max([roster.issued, inventory.issued if inventory else 0, *numbers])
     return Roster(members=members, issued=issued, request=roster.request)
 
 

@@ -13,12 +13,14 @@ FOLDS = 5
 
 
 @dataclass(frozen=True)
-class Patient:
-    """Attributes:
-    cases: The pseudonyms of the patient's scans.
-    unknown: The structures that are not known in the first.
-    named: The split that the user asks for.
-    split, fold: Where an earlier conversion put the patient.
+class CaseGroup:
+    """One patient's scans, which are never parted.
+
+    Attributes:
+        cases: Their pseudonyms.
+        unknown: The structures that are not known in the first.
+        named: The split that the user asks for.
+        split, fold: Where an earlier conversion put the patient.
     """
 
     cases: tuple[str, ...]
@@ -52,7 +54,7 @@ def wanted_for_test(test: float, patients: int) -> int:
     return count
 
 
-def hold_out(patients: Sequence[Patient], test: float | None, *, may_move: bool) -> list[Patient]:
+def hold_out(patients: Sequence[CaseGroup], test: float | None, *, may_move: bool) -> list[CaseGroup]:
     """The test patients: those who are named, those who were before, and newcomers until there are `test` of them.
 
     Args:
@@ -73,7 +75,7 @@ def hold_out(patients: Sequence[Patient], test: float | None, *, may_move: bool)
     return held
 
 
-def make_folds(patients: Sequence[Patient]) -> list[dict[str, list[str]]]:
+def make_folds(patients: Sequence[CaseGroup]) -> list[dict[str, list[str]]]:
     """nnU-Net's ``splits_final.json``. A fold that holds every patient is both training and validation data.
 
     A newcomer joins the smallest fold, and of those the one with the fewest who lack the same structures.

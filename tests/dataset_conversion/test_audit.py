@@ -173,6 +173,12 @@ def test_only_the_skipped_slice_leaves_the_loss_of_an_organ_and_its_union(patien
     assert (case["skipped"], case["unknown"]) == ({"Bowel": [9], "Bowel_Small": [9]}, [])
 
 
+@pytest.mark.parametrize(("bone", "skipped"), [([1, 2, 4, 5], {}), ([1, 2, 3, 4, 5], {"BoneMarrow^LS": [3]})])
+def test_a_disc_between_two_vertebrae_is_no_skipped_slice(patient, export, bone, skipped):
+    patient("a", 0, {"LSBM": np.s_[[1, 2, 4, 5], 16:20, 18:22]}, metal=np.s_[bone, 16:20, 18:22])
+    assert recorded(convert(export, 1, "pelvis"), "a")["skipped"] == skipped
+
+
 def test_a_ct_that_is_not_in_hu_is_left_out(cohort, patient, protocol):
     patient("stored", 9, offset=1024)
     (sentence,) = convert(cohort(1), 1, protocol).left_out

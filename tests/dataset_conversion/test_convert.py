@@ -12,7 +12,7 @@ from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.mask_folder import ImageCase
 from nnunet_pelvic.dataset_conversion.convert import convert
-from nnunet_pelvic.dataset_conversion.splits import Patient, group_patients, make_folds
+from nnunet_pelvic.dataset_conversion.splits import CaseGroup, group_patients, make_folds
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
@@ -122,7 +122,7 @@ def test_patients_are_joined_through_others():
 
 def test_a_rare_structure_is_spread_over_the_folds():
     lacking = {f"{i:02d}": () if i % 5 == 0 else ("Rare",) for i in range(25)}
-    folds = make_folds([Patient((case,), unknown) for case, unknown in lacking.items()])
+    folds = make_folds([CaseGroup((case,), unknown) for case, unknown in lacking.items()])
     assert [sum(not lacking[case] for case in fold["val"]) for fold in folds] == [1] * 5
 
 
