@@ -30,7 +30,7 @@ Kind = Literal[
 _FINDINGS = has_columns("kind", "case", "message")
 SAVED: Contents = {
     "findings.csv": _FINDINGS,
-    "volumes.csv": beside("findings.csv", _FINDINGS),
+    "volumes.csv": beside("findings.csv", _FINDINGS, "case,", " (cc)"),
     "draft.toml": is_untouched_draft,
 }
 
