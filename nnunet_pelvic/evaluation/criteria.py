@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.metrics import TG132_DSC, TG132_MDA_MM
 from nnunet_pelvic.schema import Table, read_toml, validated
 
@@ -59,4 +60,7 @@ def read_criteria(path: Path | str | None) -> Criteria:
     """The criteria in a TOML file; without one, TG-132 and no constraints."""
     if path is None:
         return Criteria()
-    return validated(Criteria, read_toml(Path(path)), Path(path), "criteria file")
+    criteria = validated(Criteria, read_toml(Path(path)), Path(path), "criteria file")
+    if not criteria.constraints and not criteria.structures:
+        raise InputError(f"{path} holds no criteria. Give it constraints, or a [[structures]] table with a tolerance.")
+    return criteria
