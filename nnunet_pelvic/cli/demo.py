@@ -14,6 +14,6 @@ def command(
 
     evaluation = demo(output, minutes=minutes)
     print(evaluation)
-    print(f"Mean DSC {fmean(score.metrics.dsc for score in evaluation.scores):.3f}.")
+    print(f"Mean DSC as exported {fmean(score.dsc_exported for score in evaluation.scores):.3f}.")
     print("These patients are synthetic. The figures show that the tool works; this model must never contour a person.")
     print(output / "report" / "report.html")
