@@ -9,7 +9,7 @@ from nnunet_pelvic.case import Case
 from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.tissues import tissues
 from nnunet_pelvic.geometry.volume import Mask, Volume
-from nnunet_pelvic.inference.segment import Finding, Segmenter
+from nnunet_pelvic.inference.segment import Segmenter, Sighting
 from nnunet_pelvic.model.profile import Profile, TrainingPatient, measure, summarise
 from nnunet_pelvic.model.tiling import Field
 from nnunet_pelvic.model.trained import Model
@@ -41,10 +41,10 @@ class Drawing(Segmenter):
 
     masks: Mapping[str, Mask] = field(default_factory=dict)
 
-    def __call__(self, ct: Volume, body: Mask) -> Iterator[Finding]:
+    def __call__(self, ct: Volume, body: Mask) -> Iterator[Sighting]:
         for spec in self.model.protocol.parts_first:
             if spec.name in self.masks:
                 mask = self.masks[spec.name]
-                yield Finding(spec.name, Field(Volume(np.where(mask.to_array(), 8, -8).astype(np.float32), mask.grid)))
+                yield Sighting(spec.name, Field(Volume(np.where(mask.to_array(), 8, -8).astype(np.float32), mask.grid)))
             elif not spec.outline:
-                yield Finding(spec.name, None)
+                yield Sighting(spec.name, None)

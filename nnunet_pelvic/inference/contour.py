@@ -32,7 +32,7 @@ RTSTRUCT_FILE, PAGE_FILE = "rtstruct.dcm", "quality.png"
 _IS_QUALITY = has_keys("flags", "structures", "confidence_from")
 CONTENTS = {
     QUALITY_FILE: _IS_QUALITY,
-    PAGE_FILE: beside(QUALITY_FILE, _IS_QUALITY),
+    PAGE_FILE: beside(QUALITY_FILE, _IS_QUALITY, "Matplotlib"),
     RTSTRUCT_FILE: is_our_structure_set,
     **MASK_FOLDER_CONTENTS,
 }
@@ -123,6 +123,7 @@ def contour(
     options, output = options or Options(), Path(output)
     require_writable(output)
     scans = [scan for scan in find_scans(source, options) if only is None or scan.name in only]
+    _require_one_readable(scans)
     segmenters = [Segmenter(loaded, options) for loaded in load_models(model, options)]
     needs_target = any(spec.open_ends for each in segmenters for spec in each.model.protocol.structures)
 
@@ -173,6 +174,19 @@ def contour(
     if all(result.error for result in results):
         raise InputError(describe_failures(results))
     return sorted(results, key=lambda result: result.case)
+
+
+def _require_one_readable(scans: Sequence[CaseSource]) -> None:
+    """From the headers, so that absurd input is refused before a model takes its seconds and its memory."""
+    failures = []
+    for scan in scans:
+        try:
+            scan.grid()
+        except InputError as error:
+            failures.append(_failure(scan, error))
+        else:
+            return
+    raise InputError(describe_failures(failures))
 
 
 def describe_failures(results: Sequence[Result]) -> str:

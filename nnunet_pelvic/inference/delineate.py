@@ -4,23 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from nnunet_pelvic.case import Sex, Structure
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.geometry.hounsfield import require_hounsfield
-from nnunet_pelvic.geometry.trace import trace
 from nnunet_pelvic.geometry.volume import Mask, Volume
-from nnunet_pelvic.inference.doubt import Doubt
-from nnunet_pelvic.inference.flags import scan_flags, structure_flags
+from nnunet_pelvic.inference.one_model import Drawn, with_one_model
 from nnunet_pelvic.inference.open_ends import Target
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.quality import Flag, Quality, StructureQuality
-from nnunet_pelvic.inference.segment import Finding, Segmenter
-from nnunet_pelvic.inference.site_check import Located, locate, other_site, other_site_by_anatomy, other_site_by_organs
-from nnunet_pelvic.inference.trimming import Trimmer, is_its_parts
-from nnunet_pelvic.model.levels import slice_heights
+from nnunet_pelvic.inference.segment import Segmenter
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.names import plain
 
@@ -35,13 +28,6 @@ class Delineation:
 
     def __repr__(self) -> str:
         return f"Delineation({name_some(self.masks)}; {len(self.quality.messages)} flags)"
-
-
-@dataclass(frozen=True)
-class _Drawn:
-    structure: Structure
-    mask: Mask
-    quality: StructureQuality
 
 
 def delineate(
@@ -67,10 +53,10 @@ def delineate(
     require_distinct_names(models)
     require_hounsfield(ct)
     patient = Patient(ct, position, sex, target)
-    drawn: dict[str, _Drawn] = {}
+    drawn: dict[str, Drawn] = {}
     flags: list[Flag] = []
     for each in segmenters:
-        own, doubts = _with_one_model(patient, each, smooth=smooth, force=force)
+        own, doubts = with_one_model(patient, each, smooth=smooth, force=force)
         drawn |= own
         flags += doubts
     specs = [spec for model in models for spec in model.protocol.structures]
@@ -94,71 +80,6 @@ def require_distinct_names(models: Sequence[Model]) -> None:
     twice = sorted({name for name in names if uses[plain(name)] > 1})
     if twice:
         raise InputError(f"More than one model draws {name_some(twice)}. Run these models into separate outputs.")
-
-
-def _with_one_model(
-    patient: Patient, segmenter: Segmenter, *, smooth: bool, force: bool
-) -> tuple[dict[str, _Drawn], list[Flag]]:
-    model = segmenter.model
-    located = locate(model.profile, patient)
-    reason = other_site_by_anatomy(located)
-    if reason and not force:
-        raise other_site(model.protocol, reason)
-    drawn = _deliver(_segment(patient, segmenter, located), patient, segmenter, located, smooth)
-    masks = {name: drawn[name].mask for name in drawn}
-    reason = reason or other_site_by_organs(masks, model.protocol, model.profile, model.coarse.info.skill, located)
-    if reason and not force:
-        raise other_site(model.protocol, reason)
-    flags = scan_flags(patient, segmenter)
-    if reason:
-        flags.append(Flag(code="other_site", message=f"The scan may show another body site: {reason}."))
-    return drawn, flags
-
-
-def _segment(patient: Patient, segmenter: Segmenter, located: Located | None) -> list[Finding]:
-    """Only the slices of the site are read, and no fewer than fill a tile, so that it sees what it saw in training."""
-    ct = patient.ct
-    if located is None or not located.is_sure or segmenter.settings.exact:
-        return list(segmenter(ct, patient.body))
-    covered = np.flatnonzero(located.covers(slice_heights(ct.grid), segmenter.tile_length_mm))
-    part = ct.crop((slice(covered[0], covered[-1] + 1), slice(None), slice(None)))
-    body = patient.body.between(covered[0], covered[-1])
-    start = np.subtract(body.start, (covered[0], 0, 0))
-    return list(segmenter(part, Mask.from_array(body.voxels, part.grid, start)))
-
-
-def _deliver(
-    findings: list[Finding], patient: Patient, segmenter: Segmenter, located: Located | None, smooth: bool
-) -> dict[str, _Drawn]:
-    model, grid = segmenter.model, patient.ct.grid
-    protocol = model.protocol
-    has_open_ends = any(spec.open_ends for spec in protocol.structures)
-    uncut = {f.name: f.field.mask() for f in findings if f.field and has_open_ends}
-    trim = Trimmer.for_patient(patient, protocol, model.profile, uncut, located)
-    if model.profile is None and segmenter.settings.exact:
-        trim = replace(trim, keep_in_body=False)
-    drawn = {}
-    doubts: dict[str, Doubt] = {}
-    for finding in findings:
-        spec, field = protocol[finding.name], finding.field
-        if is_its_parts(spec.name, model.profile):
-            trimmed = trim(spec.name, None)
-            doubt = Doubt.total([doubts[part] for part in spec.union_of])
-        else:
-            trimmed = trim(spec.name, field.on(grid) if field else None)
-            doubt = Doubt.of(field, trimmed, patient.body)
-        doubts[spec.name] = doubt
-        shape = trace(trimmed.logits[0]) if smooth and trimmed.logits else trimmed.mask
-        quality = StructureQuality(
-            confidence=round(doubt.soft_dsc, 4),
-            volume_cc=round(trimmed.mask.volume_cc, 2),
-            check_first=doubt.check_first(trimmed.mask),
-            flags=tuple(structure_flags(finding, trimmed, patient, model)),
-            cuts=trimmed.cuts,
-            model=model.identity.digest,
-        )
-        drawn[spec.name] = _Drawn(replace(spec.with_shape(shape), note=trimmed.note), trimmed.mask, quality)
-    return drawn
 
 
 def _quality(

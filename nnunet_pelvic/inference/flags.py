@@ -6,7 +6,7 @@ from nnunet_pelvic.geometry.metal import largest_metal
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.quality import Flag
-from nnunet_pelvic.inference.segment import Finding, Segmenter
+from nnunet_pelvic.inference.segment import Segmenter, Sighting
 from nnunet_pelvic.inference.stock import known_orientation
 from nnunet_pelvic.inference.trimming import Trimmed, is_its_parts
 from nnunet_pelvic.model.islands import wrong_columns
@@ -48,14 +48,14 @@ def scan_flags(patient: Patient, segmenter: Segmenter) -> list[Flag]:
     return [Flag(code=code, message=message) for code, message in found.items()]
 
 
-def structure_flags(finding: Finding, trimmed: Trimmed, patient: Patient, model: Model) -> list[Flag]:
+def structure_flags(sighting: Sighting, trimmed: Trimmed, patient: Patient, model: Model) -> list[Flag]:
     """A union that is its parts has none: they are its parts'."""
-    if is_its_parts(finding.name, model.profile):
+    if is_its_parts(sighting.name, model.profile):
         return []
-    spec = model.protocol[finding.name]
+    spec = model.protocol[sighting.name]
     seen = model.profile.structures.get(spec.name) if model.profile else None
-    if finding.problem:
-        problems = [("refinement", finding.problem)]
+    if sighting.problem:
+        problems = [("refinement", sighting.problem)]
     elif trimmed.mask.empty:
         problems = _not_found(spec, patient)
     else:
@@ -63,7 +63,7 @@ def structure_flags(finding: Finding, trimmed: Trimmed, patient: Patient, model:
             *_other_sex(spec, patient),
             *_cut_off(spec, trimmed, patient, seen),
             *_wrong_side(spec, trimmed.mask, patient.body),
-            *_removed(finding, trimmed),
+            *_removed(sighting, trimmed),
         ]
         problems = _stops_short(trimmed) + (causes or _unusual_volume(spec, trimmed.mask, seen))
     return [Flag(code=code, message=f"{spec.name} {text}.") for code, text in problems]
@@ -107,12 +107,12 @@ def _wrong_side(spec: StructureSpec, mask: Mask, body: Mask) -> list[Problem]:
     return [("wrong_side", f"is not on the patient's {spec.side} side, with {share:.0%} of its volume")]
 
 
-def _removed(finding: Finding, trimmed: Trimmed) -> list[Problem]:
+def _removed(sighting: Sighting, trimmed: Trimmed) -> list[Problem]:
     least_cc = REMOVED_SHARE * trimmed.mask.volume_cc
     if trimmed.outside_cc > least_cc:
         return [("outside_body", f"had {trimmed.outside_cc:.1f} cc outside the body, which were removed")]
-    if finding.islands_cc > least_cc:
-        return [("islands", f"had {finding.islands_cc:.1f} cc of separate pieces, which were removed")]
+    if sighting.islands_cc > least_cc:
+        return [("islands", f"had {sighting.islands_cc:.1f} cc of separate pieces, which were removed")]
     return []
 
 

@@ -34,7 +34,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Sighting:
     """One structure as the network saw it.
 
     Attributes:
@@ -63,29 +63,29 @@ class Segmenter:
         lengths = np.multiply(info.configuration.patch_size, info.configuration.spacing)
         return float(lengths[info.plans.transpose_backward[0]])
 
-    def __call__(self, ct: Volume, body: Mask) -> Iterator[Finding]:
-        """Findings, unions after their parts."""
+    def __call__(self, ct: Volume, body: Mask) -> Iterator[Sighting]:
+        """Sightings, unions after their parts."""
         ct, protocol = ct.evened(), self.model.protocol
         coarse = self._predict(self.model.coarse, ct, body, body.on(ct.grid).padded_box(BODY_MARGIN_MM))
         if outputs := self.model.softmax_outputs:
             fields = map(coarse.field, range(len(set(outputs)) + 1))
             ahead = stock.margins([found.on(ct.grid) if found else None for found in fields], ct.grid)
             for name, output in zip(protocol.names, outputs, strict=True):
-                yield Finding(name, Field(margin) if (margin := ahead[output]) else None)
+                yield Sighting(name, Field(margin) if (margin := ahead[output]) else None)
             return
         refined, fine = protocol.refine.structures if protocol.refine and self.model.fine else (), None
         if self.model.fine and (region := self._locate(coarse, ct.grid, body)):
             fine = self._predict(self.model.fine, ct, body, region, exact=True)
         for name in (spec.name for spec in protocol.parts_first if not spec.outline):
             if name not in refined:
-                yield self._finding(name, coarse, body)
+                yield self._sighting(name, coarse, body)
             elif fine is None:
-                yield Finding(name, None, problem="was not contoured, because none of its landmarks was found")
+                yield Sighting(name, None, problem="was not contoured, because none of its landmarks was found")
             else:
-                finding = self._finding(name, fine, body)
-                if _runs_out(finding, fine.grid, ct.grid):
-                    finding = replace(finding, problem="reaches the edge of the refined region, so it may be cut off")
-                yield finding
+                sighting = self._sighting(name, fine, body)
+                if _runs_out(sighting, fine.grid, ct.grid):
+                    sighting = replace(sighting, problem="reaches the edge of the refined region, so it may be cut off")
+                yield sighting
 
     def prepare(self, stage: Stage, ct: Volume, box: Box) -> Volume:
         """What the stage's networks are given. nnU-Net's own preprocessor takes the whole CT in place of `box`."""
@@ -104,17 +104,17 @@ class Segmenter:
         prediction.nearest_axis = stock.nearest_axis(stage.info, ct.grid)
         return prediction
 
-    def _finding(self, name: str, prediction: Prediction, body: Mask) -> Finding:
+    def _sighting(self, name: str, prediction: Prediction, body: Mask) -> Sighting:
         found = prediction.field(self.model.protocol.names.index(name))
         if found is None or self.settings.exact or not self.model.removes_islands(name):
-            return Finding(name, found)
+            return Sighting(name, found)
         logits, side = found.logits, self.model.protocol[name].side
         wrong = wrong_columns(logits.grid, side, body) if side else None
         stray = stray_voxels(logits.array > 0, logits.grid.spacing, wrong)
         logits.array[stray] *= -1
         if found.votes is not None:
             found.votes[stray] = 0
-        return Finding(name, found, np.count_nonzero(stray) * float(np.prod(logits.grid.spacing)) / 1000)
+        return Sighting(name, found, np.count_nonzero(stray) * float(np.prod(logits.grid.spacing)) / 1000)
 
     def _locate(self, coarse: Prediction, grid: Grid, body: Mask) -> Box | None:
         """The box in which the landmarks place the refined structures."""
@@ -122,7 +122,7 @@ class Segmenter:
         if profile is None or profile.region_mm is None:
             return None
         for name, seen in profile.structures.items():
-            if seen.to_region is not None and (found := self._finding(name, coarse, body).field):
+            if seen.to_region is not None and (found := self._sighting(name, coarse, body).field):
                 landmark = found.mask()
                 if not landmark.empty and landmark.volume_cc >= LANDMARK_SHARE * seen.volume_cc[0]:
                     centres.append(landmark.centre + seen.to_region)
@@ -134,9 +134,9 @@ class Segmenter:
         return box_between(start, stop) if (start < stop).all() else None
 
 
-def _runs_out(finding: Finding, region: Grid, scan: Grid) -> bool:
+def _runs_out(sighting: Sighting, region: Grid, scan: Grid) -> bool:
     """Whether the structure touches a face of `region` that is not also the end of the scan."""
-    if finding.field is None or (mask := finding.field.mask().on(region)).empty:
+    if sighting.field is None or (mask := sighting.field.mask().on(region)).empty:
         return False
     return any(
         (part.start == 0 < placed.start) or (part.stop == size and placed.stop < whole)
