@@ -10,6 +10,7 @@ from torch import distributed
 from nnunet_pelvic import internals, paths
 from nnunet_pelvic.trainers.jobs import FoldJob
 from nnunet_pelvic.trainers.preparation import Dataset
+from nnunet_pelvic.trainers.resunet import ResUNet3DTrainer
 from nnunet_pelvic.trainers.run import Run
 
 
@@ -32,9 +33,23 @@ def gradients(rank: int, processes: int, *, bfloat16: bool = False) -> dict[str,
     return found
 
 
+def train_without_deep_supervision_on_one_patch(folder: Path) -> None:
+    """Its coarse heads are never run, and its batch is smaller than the number of processes."""
+    dataset = Dataset(paths.raw_dataset(1))
+    plans = dataset.plan("full")
+    plans = plans.with_configurations({"3d_fullres": plans.configuration().changed(batch_size=1)})
+    trainer = ResUNet3DTrainer.for_run(Run(model=folder), plans, "3d_fullres", "all", dataset.json, torch.device("cpu"))
+    trainer.initialize()
+    assert trainer.batch_size == 1
+    for _ in range(2):  # DDP notices a missing gradient in the second step
+        target = torch.rand(1, 4, 16, 24, 24) > 0.5
+        trainer.train_step({"data": torch.randn(1, 1, 16, 24, 24), "target": target, "mask": target})
+
+
 if __name__ == "__main__":
     folder, rank, processes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=processes)
     torch.save(gradients(rank, processes), folder / f"{rank}.pt")
+    train_without_deep_supervision_on_one_patch(folder)
     distributed.destroy_process_group()
