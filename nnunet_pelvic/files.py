@@ -10,6 +10,7 @@ What a user names is written through `output_file` or `output_folder`, entered b
 `new_file` and `write_json` are for places that the program chooses: checkpoints, caches, and files in `partial`.
 """
 
+import errno
 import json
 import os
 import random
@@ -197,6 +198,18 @@ def _writing(path: Path) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def saving(path: Path) -> Iterator[None]:
+    """Around a library's own writer. On a full disk torch, blosc2, OpenVINO and NumPy all fail without saying why."""
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise OSError(errno.EIO, f"It could not be written ({cause})", str(path)) from error
+
+
 def _publish_file(partial: Path, path: Path) -> None:
     _sync(partial)
     partial.replace(path)
@@ -307,7 +320,7 @@ def new_file(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         _sync(path.parent.parent)
-    with held_folder(path.parent, "file") as workplace, _writing(path):
+    with held_folder(path.parent, "file") as workplace, _writing(path), saving(path):
         yield workplace / path.name
         _publish_file(workplace / path.name, path)
 

@@ -1,5 +1,6 @@
 """The base of every TOML table and stored record, the reading of a TOML file, and the wording of its errors."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -36,10 +37,14 @@ def toml_text(path: Path) -> str:
 
 def read_toml(path: Path, remedy: str = "Correct it.") -> dict[str, Any]:
     """A user's TOML file."""
+    text = toml_text(path)
     try:
-        return tomllib.loads(toml_text(path))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from error
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        quoted = f", in {line!r:.100}" if line else ""  # which shows a character that only looks like a space
+        raise InputError(f"{path} is not valid TOML: {error}{quoted}. {remedy}") from error
 
 
 def validated(kind: type[M], values: Mapping[str, Any], file: Path | None = None, what: str = "settings file") -> M:

@@ -66,7 +66,7 @@ def held_folder(parent: Path, purpose: str, prefix: str = PARTIAL_PREFIX, mode: 
     while True:
         folder = parent / f"{prefix}{_tag(purpose)}-{_tag(platform.node())}-{secrets.token_hex(6)}"
         folder.mkdir(mode, parents=True)
-        with suppress(FileNotFoundError):  # until it is locked, another's `clear_dead` may take it away
+        with suppress(FileNotFoundError, FileExistsError):  # until it is locked, `clear_dead` may take it away
             lock = _lock(folder)
             if lock and (folder / LOCK).exists():
                 break

@@ -10,7 +10,7 @@ from threading import Barrier, Event
 import pytest
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import contains, exclusive, has_columns, output_file, output_folder, private_file
+from nnunet_pelvic.files import contains, exclusive, has_columns, new_file, output_file, output_folder, private_file
 from nnunet_pelvic.scratch import clear_dead, clear_dead_scratch, held_folder, scratch_folder
 
 OURS = contains("ours")
@@ -244,4 +244,10 @@ def test_clearing_never_takes_a_folder_that_is_being_made(tmp_path):
                 assert (folder / "file").read_text() == "work"
 
     list(ThreadPoolExecutor(4).map(work, range(4)))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_library_that_fails_to_write_is_reported_as_the_disk(tmp_path):
+    with pytest.raises(OSError, match=r"unexpected pos.*weights\.pth"), new_file(tmp_path / "weights.pth"):
+        raise RuntimeError("unexpected pos 576 vs 534")
     assert not list(tmp_path.iterdir())

@@ -30,3 +30,9 @@ def test_a_fault_is_named_as_the_file_names_it(tmp_path, text, cause):
     (file := tmp_path / "whole.toml").write_text(text)
     with pytest.raises(InputError, match=re.escape(f"whole.toml is not a valid list of parts: {cause}.")):
         validated(Whole, read_toml(file), file, "list of parts")
+
+
+def test_a_line_that_is_not_toml_is_quoted(tmp_path):
+    (file := tmp_path / "whole.toml").write_text("a = 1\nb =\u00a02\n", encoding="utf-8")
+    with pytest.raises(InputError, match=re.escape(r"in 'b =\xa02'")):
+        read_toml(file)

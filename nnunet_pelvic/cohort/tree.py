@@ -1,5 +1,6 @@
 """The files under a folder, with zip files opened as if they were folders."""
 
+import errno
 import os
 import shutil
 import weakref
@@ -80,6 +81,11 @@ class Tree:
             raise
         except Exception as error:  # each compression method has errors of its own
             remove()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+                raise InputError(
+                    f"{file} cannot be unpacked into {scratch.parents[1]}: {error.strerror}. "
+                    "Make room there, or set TMPDIR to another folder."
+                ) from error
             cause = "it needs a password" if "password" in str(error) else error
             raise InputError(f"{file} cannot be unpacked ({cause}). Copy it again, or unpack it first.") from error
         self.add_folder(folder, place, nesting=nesting + 1)

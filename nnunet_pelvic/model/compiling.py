@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nnunet_pelvic.files import saving
 from nnunet_pelvic.model.compiled import CompiledEnsemble, quietly
 from nnunet_pelvic.model.package_file import Compilation
 from nnunet_pelvic.model.torch_backend import for_prediction
@@ -83,7 +84,8 @@ def _quantise(graph: Any, tiles: Sequence[NDArray]) -> Any:
 def _serialise(graph: Any) -> tuple[bytes, bytes]:
     with scratch_folder() as folder:
         file = folder / "network.xml"
-        quietly("openvino").save_model(graph, file, compress_to_fp16=False)
+        with saving(folder):
+            quietly("openvino").save_model(graph, file, compress_to_fp16=False)
         return file.read_bytes(), file.with_suffix(".bin").read_bytes()
 
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from nnunet_pelvic import internals, paths
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.files import output_folder, write_json
+from nnunet_pelvic.files import output_folder, saving, write_json
 from nnunet_pelvic.geometry.resample import resize_positions, sample_axes
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.plugin.properties import body_of
@@ -134,6 +134,6 @@ class PelvicPreprocessor(DefaultPreprocessor):
 
         with preprocessing_lock(base):
             shutil.rmtree(data, ignore_errors=True)
-            with output_folder(data, {}, inputs=(), overwrite=False) as folder:
+            with output_folder(data, {}, inputs=(), overwrite=False) as folder, saving(data):
                 every(partial(save, folder), list(cases), "Preprocessing", workers=min(num_processes, cores()))
             Stamp(base, plans, configuration_name).write()

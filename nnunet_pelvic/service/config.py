@@ -95,6 +95,11 @@ class Rule(Table):
     match: dict[str, str] = Field(min_length=1)
     model: Annotated[Literal["skip"] | Place, Field(union_mode="left_to_right")]
 
+    @field_validator("model", mode="before")
+    @classmethod
+    def _skip_in_any_case(cls, model: object) -> object:
+        return "skip" if str(model).strip().casefold() == "skip" else model
+
     @field_validator("match")
     @classmethod
     def _known_keywords(cls, match: dict[str, str]) -> dict[str, str]:
@@ -169,7 +174,7 @@ class NodeConfig(Endpoint):
 def load_config(file: Path | str | None = None, **options: Any) -> NodeConfig:
     """The settings in `file`, where `options` other than None do not replace them."""
     path = Path(file) if file else None
-    values = read_toml(path, "Write a Windows path in single quotes.") if path else {}
+    values = read_toml(path, "Correct it; a Windows path needs single quotes.") if path else {}
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: value.expanduser().absolute() for name, value in given.items() if isinstance(value, Path)}
     return validated(NodeConfig, values | given, path)

@@ -166,7 +166,7 @@ def test_quality_flags_reach_the_planning_system_and_the_status(tps):
 
 def test_rules_choose_the_model(tps):
     rules = [
-        {"match": {"SeriesDescription": "*cbct*"}, "model": "skip"},
+        {"match": {"SeriesDescription": "*cbct*"}, "model": "Skip"},
         {"match": {"BodyPartExamined": "pelvis", "ImageType": "AXIAL"}, "model": "pelvic"},
     ]
     changes = {"a": {"BodyPartExamined": "PELVIS"}, "b": {}, "c": {"SeriesDescription": "Daily CBCT"}}
