@@ -1,6 +1,7 @@
 """What our trainers share: masked patches, a schedule that can follow the clock, and settled BatchNorm statistics."""
 
 import copy
+import json
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import Tensor, distributed
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import exclusive, new_file, write_json
 from nnunet_pelvic.model.checkpoints import read_checkpoint
@@ -35,13 +37,15 @@ from nnunet_pelvic.trainers.profiling import write_profile
 from nnunet_pelvic.trainers.run import Run
 from nnunet_pelvic.trainers.schedule import Schedule
 from nnunet_pelvic.trainers.transfer import FINE_TUNING_RATE_SHARE, Teacher, start_from
-from nnunet_pelvic.trainers.validation import validate
+from nnunet_pelvic.trainers.validation import calibrate, validate
 from nnunet_pelvic.work import every
 
 RUN_KEY = "run"  # an argument that travels in the plans, as nnU-Net's own "continue_training" does
 CHECKPOINT_SECONDS = 300
 PROGRESS_SECONDS = 30
 COMPILE_SECONDS = 1800  # a shorter run would not win back the time that compiling takes
+CALIBRATED_FROM_CASES = 25  # a fifth of fewer would say too little
+CALIBRATING_SHARE = 0.05  # of a timed run, at most
 SETTLING_BATCHES = (4, 100)
 CHECKING_SHARE = 0.04  # of the steps: batches that settle BatchNorm, and batches for the pseudo-Dice
 
@@ -180,11 +184,30 @@ class MaskedTrainer(nnUNetTrainer):
                 seed=int(torch.randint(2**31, ())) + self.local_rank,  # so that seeding torch repeats a run
             )
 
-        training, held_out = (list(filter(None, every(read, names, "Unpacking"))) for names in self.do_split())
+        trained_on, scored_on = self.do_split()
+        self.withheld = self._withheld()
+        splits = [name for name in trained_on if name not in self.withheld], scored_on
+        training, held_out = (list(filter(None, every(read, names, "Unpacking"))) for names in splits)
         if not any(set(self.names) & set(case.summary.measurements) for case in training):
             raise InputError(f"No training case of fold {self.fold} has any of {', '.join(self.names)}. Add patients.")
         unlabelled = () if is_fine else self.run.unlabelled
         return patches([*training, *unlabelled], augment=True), patches(held_out or training, augment=False)
+
+    def _withheld(self) -> list[str]:
+        """The patients that a model of every case is calibrated on. They join the others once the norms are frozen.
+
+        They are fold 0's, so each comes with all of their scans. None is withheld who alone has a structure.
+        """
+        if self.fold != ALL or self.plans.ours.size == "paper" or not self.recipe.frozen_norm_share:
+            return []
+        splits = paths.root("nnUNet_raw") / self.plans.dataset_name / "splits_final.json"
+        if self._is_freezing_due() or len(self.info.cases) < CALIBRATED_FROM_CASES or not splits.exists():
+            return []
+        first = json.loads(splits.read_bytes())[0]
+        others = [self.info.cases[name] for name in first["train"]]
+        if any(all(name in (*case.unknown, *case.absent) for case in others) for name in self.names):
+            return []
+        return first["val"]
 
     def on_train_start(self) -> None:
         if not self.was_initialized:
@@ -232,11 +255,21 @@ class MaskedTrainer(nnUNetTrainer):
         self._freeze_norms_when_due()
         return torch.stack(losses)
 
+    def _is_freezing_due(self) -> bool:
+        return self.schedule.progress >= 1 - self.recipe.frozen_norm_share
+
     def _freeze_norms_when_due(self) -> None:
-        is_due = self.schedule.progress >= 1 - self.recipe.frozen_norm_share
-        if is_due and not self.learner.norms_frozen:
-            self._average_norms()
-            self.learner.freeze_norms()
+        if self.learner.norms_frozen or not self._is_freezing_due():
+            return
+        self._average_norms()
+        self.learner.freeze_norms()
+        if not self.withheld:
+            return
+        if self.local_rank == 0:
+            self.print_to_log_file(f"Fold {self.fold}: calibrating on {len(self.withheld)} scans not yet trained on")
+            seconds = self.run.seconds and CALIBRATING_SHARE * self.run.seconds
+            calibrate(self, self.withheld, seconds and time.monotonic() + seconds)
+        self.dataloader_train, self.dataloader_val = self.get_dataloaders()
 
     def _average_norms(self) -> None:
         count = int(np.clip(self.schedule.steps * CHECKING_SHARE, *SETTLING_BATCHES))
@@ -319,8 +352,6 @@ class MaskedTrainer(nnUNetTrainer):
         if self.fold == ALL:
             self.print_to_log_file("This model saw every case, so there are no held-out figures.")
         elif self.local_rank == 0:
-            self.set_deep_supervision_enabled(False)
             scores = validate(self, save_probabilities=save_probabilities)
-            self.set_deep_supervision_enabled(self.enable_deep_supervision)
             listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
             self.print_to_log_file(f"Fold {self.fold}: DSC on held-out patients, where known: {listed}")

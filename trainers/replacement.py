@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.model.calibration import OUTCOMES_FILE
 from nnunet_pelvic.model.checkpoints import read_checkpoint, recorded_effort
 from nnunet_pelvic.model.folds import CHECKPOINT, LATEST_CHECKPOINT, REPLACEMENT_PREFIX, Effort, folds_with, named
 from nnunet_pelvic.model.plans import PLANS_FILE, Plans, read_json
@@ -133,4 +134,4 @@ def _superseded(fold: Path) -> list[Path]:
     scored = read_json(summary)["metric_per_case"] if summary.exists() else []
     cases = [Path(case["prediction_file"]).name.removesuffix(".nii.gz") for case in scored]
     predictions = [summary.with_name(case + ending) for case in cases for ending in PREDICTION_ENDINGS]
-    return [*predictions, *(fold / name for name in OTHER_CHECKPOINTS)]
+    return [*predictions, *(fold / name for name in (*OTHER_CHECKPOINTS, OUTCOMES_FILE))]

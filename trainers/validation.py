@@ -3,7 +3,8 @@
 import copy
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,22 @@ import numpy as np
 import torch
 from nnunetv2.evaluation.evaluate_predictions import save_summary_json
 from nnunetv2.inference.export_prediction import export_prediction_from_logits
+from scipy.special import expit
 
 from nnunet_pelvic.files import write_json
+from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.image_files import read_volume
-from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.model.calibration import Outcome, Signals, soft_dsc, write_outcomes
 from nnunet_pelvic.model.islands import GAINS_FILE, stray_voxels
+from nnunet_pelvic.model.levels import slice_heights
+from nnunet_pelvic.model.plans import read_json
+from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
 from nnunet_pelvic.model.provenance import DATASET_FILE
-from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Tiler
+from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Prediction, Tiler
 from nnunet_pelvic.model.torch_backend import TorchEnsemble, for_prediction
+from nnunet_pelvic.plugin.properties import tissues_of
+from nnunet_pelvic.scratch import scratch_folder
 from nnunet_pelvic.structures.annotation import Range, annotated_ranges
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.trainers.data.cases import canonical_image
@@ -41,7 +50,8 @@ def overlap(found: Mask, truth: Mask, known: Range, skipped: Collection[int] = (
 
 def _export(
     trainer: Any, ensemble: TorchEnsemble, dataset: Any, case: str, target: Path, save_probabilities: bool
-) -> None:
+) -> tuple[Prediction, dict[str, Any]]:
+    """Returns the prediction, and the case's properties."""
     plans, configuration = trainer.plans_manager, trainer.configuration_manager
     data, _, _, properties = dataset.load_case(case)
     image, body = canonical_image(data, properties, plans.transpose_backward)
@@ -61,16 +71,29 @@ def _export(
         save_probabilities,
         torch.get_num_threads(),
     )
+    return prediction, properties
 
 
-def _score(trainer: Any, case: str, prediction: Path) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
-    """Each known structure's counts, and the Dice that it gains when its islands are removed."""
+@dataclass(frozen=True)
+class _Scored:
+    """Attributes:
+    counts: Those of each structure that is known.
+    gains: The Dice that it gains when its islands are removed.
+    """
+
+    file: str
+    counts: dict[str, dict[str, float]]
+    gains: dict[str, float]
+    outcomes: list[Outcome]
+
+
+def _score(trainer: Any, case: str, file: Path, prediction: Prediction, likeness: float) -> _Scored:
     info, recorded = trainer.info, trainer.info.cases[case]
-    found = decode(read_volume(prediction), info)
-    truth = decode(read_volume(Path(trainer.preprocessed_dataset_folder_base, LABELS, prediction.name)), info)
+    found = decode(read_volume(file), info)
+    truth = decode(read_volume(Path(trainer.preprocessed_dataset_folder_base, LABELS, file.name)), info)
     extents = {name: (mask.box[0].start, mask.box[0].stop - 1) for name, mask in truth.items() if not mask.empty}
     ranges = annotated_ranges(info.protocol, extents, recorded.unknown, recorded.absent)
-    counts, gains = {}, {}
+    counts, gains, outcomes = {}, {}, []
     for name in trainer.names:
         is_contoured = name in extents and name not in recorded.unknown
         is_invented = name in recorded.absent and not found[name].empty
@@ -81,7 +104,46 @@ def _score(trainer: Any, case: str, prediction: Path) -> tuple[dict[str, dict[st
         if not mask.empty:
             kept = Mask.from_array(mask.voxels & ~stray_voxels(mask.voxels, mask.grid.spacing), mask.grid, mask.start)
             gains[name] = overlap(kept, truth[name], ranges[name], skipped)["Dice"] - counts[name]["Dice"]
-    return counts, gains
+        scored, field = mask.between(*ranges[name]), prediction.field(info.protocol.names.index(name))
+        if field and not scored.empty and np.isfinite(counts[name]["Dice"]):
+            signals = Signals.of(
+                info.protocol[name], scored, _soft_dsc(field.logits, mask.grid, ranges[name]), likeness
+            )
+            outcomes.append(Outcome(structure=name, dsc=counts[name]["Dice"], signals=signals))
+    return _Scored(file.name, counts, gains, outcomes)
+
+
+def _soft_dsc(logits: Volume, stored: Grid, known: Range) -> float:
+    """On the slices of `stored` that are known."""
+    slices = np.interp(slice_heights(logits.grid), slice_heights(stored), np.arange(stored.shape[0])).round()
+    values = logits.array[(slices >= known[0]) & (slices <= known[1])]
+    return soft_dsc(expit(values), values > 0)
+
+
+def _score_all(
+    trainer: Any, cases: Sequence[str], folder: Path, deadline: float | None, *, save_probabilities: bool = False
+) -> Iterator[_Scored]:
+    """Predict the cases into `folder`. After the `deadline`, by `time.monotonic`, no further one is begun."""
+    dataset = trainer.open_dataset()
+    network = copy.deepcopy(trainer.network)
+    network.decoder.deep_supervision = False
+    patch, forward = trainer.configuration_manager.patch_size, trainer.plans_manager.transpose_forward
+    ensemble = TorchEnsemble([for_prediction(network)], patch, forward, trainer.device)
+    site = Profile.model_validate(read_json(trainer.model_folder / PROFILE_FILE)).site
+    for done, case in enumerate(cases):
+        if done and deadline is not None and time.monotonic() > deadline:
+            trainer.print_to_log_file(f"Time is up: {done} of {len(cases)} held-out patients were scored.")
+            return
+        prediction, properties = _export(trainer, ensemble, dataset, case, folder / case, save_probabilities)
+        likeness = site.find(tissues_of(properties)).score if site else 0.0
+        yield _score(trainer, case, folder / f"{case}.nii.gz", prediction, likeness)
+
+
+def calibrate(trainer: Any, withheld: Sequence[str], deadline: float | None) -> None:
+    """Record how the network does on patients that it has not trained on yet."""
+    with scratch_folder() as folder:
+        outcomes = [outcome for case in _score_all(trainer, withheld, folder, deadline) for outcome in case.outcomes]
+    write_outcomes(Path(trainer.output_folder), outcomes)
 
 
 def validate(trainer: Any, *, save_probabilities: bool) -> dict[str, float]:
@@ -93,24 +155,17 @@ def validate(trainer: Any, *, save_probabilities: bool) -> dict[str, float]:
     folder.mkdir(exist_ok=True)
     write_json(folder / DATASET_FILE, trainer.dataset_json)
     _, held_out = trainer.do_split()
-    dataset = trainer.open_dataset()
-    patch, forward = trainer.configuration_manager.patch_size, trainer.plans_manager.transpose_forward
-    ensemble = TorchEnsemble([for_prediction(copy.deepcopy(trainer.network))], patch, forward, trainer.device)
-    per_case: list[dict[str, Any]] = []
+    cases = list(_score_all(trainer, held_out, folder, deadline, save_probabilities=save_probabilities))
+    per_case = []
     scores, all_gains = defaultdict(list), defaultdict(list)
-    for case in held_out:
-        if per_case and deadline is not None and time.monotonic() > deadline:
-            trainer.print_to_log_file(f"Time is up: {len(per_case)} of {len(held_out)} held-out patients were scored.")
-            break
-        _export(trainer, ensemble, dataset, case, folder / case, save_probabilities)
-        file = f"{case}.nii.gz"
-        counts, gains = _score(trainer, case, folder / file)
-        for name in counts:
-            scores[name].append(counts[name]["Dice"])
-        for name in gains:
-            all_gains[name].append(gains[name])
-        metrics = {tuple(info.region(name)): counts[name] for name in counts}
-        per_case.append({"prediction_file": file, "reference_file": file, "metrics": metrics})
+    for case in cases:
+        for name, counts in case.counts.items():
+            scores[name].append(counts["Dice"])
+        for name, gain in case.gains.items():
+            all_gains[name].append(gain)
+        metrics = {tuple(info.region(name)): counts for name, counts in case.counts.items()}
+        per_case.append({"prediction_file": case.file, "reference_file": case.file, "metrics": metrics})
+    write_outcomes(folder.parent, [outcome for case in cases for outcome in case.outcomes])
     means = {name: float(np.nanmean(scores[name])) for name in trainer.names if scores[name]}
     summary = {
         "metric_per_case": per_case,

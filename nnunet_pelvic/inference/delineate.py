@@ -12,7 +12,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.one_model import Drawn, with_one_model
 from nnunet_pelvic.inference.open_ends import Target
 from nnunet_pelvic.inference.patient import Patient
-from nnunet_pelvic.inference.quality import Flag, Quality, StructureQuality
+from nnunet_pelvic.inference.quality import ConfidenceSource, Flag, Quality, StructureQuality
 from nnunet_pelvic.inference.segment import Segmenter
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.names import plain
@@ -94,10 +94,13 @@ def _quality(
         others = (spec for model in models[1:] for spec in model.protocol.learnt)
         definition["structures"] += [spec.model_dump(mode="json", exclude_defaults=True) for spec in others]
     folds = models[0].coarse.info.folds
+    source: ConfidenceSource = "fold disagreement" if len(folds) > 1 else "logits"
+    if all(model.calibration for model in models):
+        source = "held-out patients"
     return Quality(
         protocol=name,
         folds=folds,
-        confidence_from="fold disagreement" if len(folds) > 1 else "logits",
+        confidence_from=source,
         flags=tuple(dict.fromkeys(flags)),
         structures=structures,
         models=tuple(s.model.identity_on(s.settings.device, exact=s.settings.exact) for s in segmenters),

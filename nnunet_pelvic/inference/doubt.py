@@ -11,6 +11,7 @@ from scipy.special import expit
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.quality import DoubtfulSlice
 from nnunet_pelvic.inference.trimming import Trimmed
+from nnunet_pelvic.model.calibration import soft_dsc
 from nnunet_pelvic.model.levels import slice_heights
 from nnunet_pelvic.model.tiling import Field
 
@@ -20,14 +21,14 @@ SLICES_TO_CHECK = 3
 @dataclass(frozen=True, eq=False)
 class Doubt:
     """Attributes:
-    agreed_cc: The part of the delivered volume that the model expects to be right.
-    believed_cc: The volume that it expects the structure to have.
-    areas_mm2: For each slice of the CT, the area that it expects to be wrong.
+    soft_dsc: The DSC to expect if the doubt in the logits were the only error.
+    voted_dsc: The same, with the folds' disagreement.
+    areas_mm2: For each slice of the CT, the area that is expected to be wrong.
     """
 
-    delivered_cc: float
-    agreed_cc: float
-    believed_cc: float
+    volume_cc: float
+    soft_dsc: float
+    voted_dsc: float
     areas_mm2: NDArray
 
     @classmethod
@@ -36,39 +37,33 @@ class Doubt:
         heights = slice_heights(body.grid)
         if field is None or trimmed.mask.empty:
             return cls(0, 0, 0, np.zeros(len(heights)))
-        belief = expit(field.logits.array)
-        if field.votes is not None:
-            belief = (belief + field.votes) / 2  # a few votes alone are too coarse a scale
-        belief = Volume(belief, field.logits.grid).reoriented()
-        grid = belief.grid
-        own_heights = slice_heights(grid)
+        logits = field.logits.reoriented()
+        own_heights = slice_heights(logits.grid)
         delivered = np.interp(own_heights, heights, trimmed.slices) >= 0.5
-        counts = body.on(grid).to_array() & delivered[:, None, None]
-        inside = (field.logits.reoriented().array > 0) & counts
-        believed = belief.array * counts
-        areas = np.abs(inside - believed).sum(axis=(1, 2)) * grid.spacing[1] * grid.spacing[2]
-        voxel_cc = float(np.prod(grid.spacing)) / 1000
+        counts = body.on(logits.grid).to_array() & delivered[:, None, None]
+        inside = (logits.array > 0) & counts
+        belief = voted = expit(logits.array) * counts
+        if field.votes is not None:  # a few votes alone are too coarse a scale
+            voted = (belief + Volume(field.votes, field.logits.grid).reoriented().array * counts) / 2
+        areas = np.abs(inside - voted).sum(axis=(1, 2)) * np.prod(logits.grid.spacing[1:])
         return cls(
-            delivered_cc=float(inside.sum()) * voxel_cc,
-            agreed_cc=float(believed[inside].sum()) * voxel_cc,
-            believed_cc=float(believed.sum()) * voxel_cc,
+            volume_cc=trimmed.mask.volume_cc,
+            soft_dsc=soft_dsc(belief, inside),
+            voted_dsc=soft_dsc(voted, inside),
             areas_mm2=np.interp(heights, own_heights, areas, left=0, right=0) * trimmed.slices,
         )
 
     @classmethod
     def total(cls, parts: Sequence[Self]) -> Self:
         """That of a union that is these parts."""
+        volume_cc = sum(part.volume_cc for part in parts)
+        shares = np.array([part.volume_cc for part in parts]) / (volume_cc or 1)
         return cls(
-            delivered_cc=sum(part.delivered_cc for part in parts),
-            agreed_cc=sum(part.agreed_cc for part in parts),
-            believed_cc=sum(part.believed_cc for part in parts),
+            volume_cc=volume_cc,
+            soft_dsc=float(shares @ [part.soft_dsc for part in parts]),
+            voted_dsc=float(shares @ [part.voted_dsc for part in parts]),
             areas_mm2=np.sum([part.areas_mm2 for part in parts], axis=0),
         )
-
-    @property
-    def soft_dsc(self) -> float:
-        """The DSC to expect if this doubt were the only error."""
-        return 2 * self.agreed_cc / (self.delivered_cc + self.believed_cc) if self.delivered_cc else 0.0
 
     def check_first(self, mask: Mask) -> tuple[DoubtfulSlice, ...]:
         """The slices with most doubt, among those of the structure and next to it."""

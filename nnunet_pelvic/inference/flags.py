@@ -9,6 +9,7 @@ from nnunet_pelvic.inference.quality import Flag
 from nnunet_pelvic.inference.segment import Segmenter, Sighting
 from nnunet_pelvic.inference.stock import known_orientation
 from nnunet_pelvic.inference.trimming import Trimmed, is_its_parts
+from nnunet_pelvic.model.calibration import Expectation
 from nnunet_pelvic.model.islands import wrong_columns
 from nnunet_pelvic.model.levels import ends_at_scan_edge
 from nnunet_pelvic.model.profile import StructureProfile
@@ -20,6 +21,7 @@ OPEN_END_TOLERANCE = 2.0  # for the volume of a structure whose length is a matt
 WRONG_SIDE_SHARE = 0.25
 METAL_CC = 0.5
 REMOVED_SHARE = 0.1  # of a structure's volume, as islands or outside the body
+UNSURE_FACTOR, UNSURE_DROP = 1.25, 0.05  # how much more error than usual is expected, as a factor and in DSC
 
 Problem = tuple[str, str]  # a code, and words that follow the structure's name
 
@@ -48,7 +50,9 @@ def scan_flags(patient: Patient, segmenter: Segmenter) -> list[Flag]:
     return [Flag(code=code, message=message) for code, message in found.items()]
 
 
-def structure_flags(sighting: Sighting, trimmed: Trimmed, patient: Patient, model: Model) -> list[Flag]:
+def structure_flags(
+    sighting: Sighting, trimmed: Trimmed, patient: Patient, model: Model, expected: Expectation | None
+) -> list[Flag]:
     """A union that is its parts has none: they are its parts'."""
     if is_its_parts(sighting.name, model.profile):
         return []
@@ -65,7 +69,7 @@ def structure_flags(sighting: Sighting, trimmed: Trimmed, patient: Patient, mode
             *_wrong_side(spec, trimmed.mask, patient.body),
             *_removed(sighting, trimmed),
         ]
-        problems = _stops_short(trimmed) + (causes or _unusual_volume(spec, trimmed.mask, seen))
+        problems = _stops_short(trimmed) + (causes or _unusual_volume(spec, trimmed.mask, seen) or _unsure(expected))
     return [Flag(code=code, message=f"{spec.name} {text}.") for code, text in problems]
 
 
@@ -132,3 +136,14 @@ def _unusual_volume(spec: StructureSpec, mask: Mask, seen: StructureProfile | No
     if least / tolerance <= mask.volume_cc <= most * tolerance:
         return []
     return [("volume", f"has {mask.volume_cc:.3g} cc; in training it had {least:.3g} to {most:.3g} cc")]
+
+
+def _unsure(expected: Expectation | None) -> list[Problem]:
+    if expected is None:
+        return []
+    drop = expected.usual_dsc - expected.dsc
+    if drop < UNSURE_DROP or 1 - expected.dsc < UNSURE_FACTOR * (1 - expected.usual_dsc):
+        return []
+    return [
+        ("low_confidence", f"is expected to reach a DSC of {expected.dsc:.2f}, where {expected.usual_dsc:.2f} is usual")
+    ]

@@ -14,7 +14,10 @@ from nnunet_pelvic.inference.quality import Flag, StructureQuality
 from nnunet_pelvic.inference.segment import Segmenter, Sighting
 from nnunet_pelvic.inference.site_check import Located, locate, other_site, other_site_by_anatomy, other_site_by_organs
 from nnunet_pelvic.inference.trimming import Trimmer, is_its_parts
+from nnunet_pelvic.model.calibration import Signals
 from nnunet_pelvic.model.levels import slice_heights
+
+UNUSUAL_SCAN = "The scan is less like the training scans than nearly all of those were. Check every contour."
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ def with_one_model(
     flags = scan_flags(patient, segmenter)
     if reason:
         flags.append(Flag(code="other_site", message=f"The scan may show another body site: {reason}."))
+    elif located and located.match.score < located.site.usual_score:
+        flags.append(Flag(code="unusual_scan", message=UNUSUAL_SCAN))
     return drawn, flags
 
 
@@ -78,11 +83,16 @@ def _deliver(
             doubt = Doubt.of(field, trimmed, patient.body)
         doubts[spec.name] = doubt
         shape = trace(trimmed.logits[0]) if smooth and trimmed.logits else trimmed.mask
+        expected = None
+        if model.calibration and located and not trimmed.mask.empty:
+            signals = Signals.of(spec, trimmed.mask, doubt.soft_dsc, located.match.score)
+            expected = model.calibration.expect(spec.name, signals)
         quality = StructureQuality(
-            confidence=round(doubt.soft_dsc, 4),
+            confidence=expected.dsc if expected else round(doubt.voted_dsc, 4),
+            interval=expected.interval if expected else None,
             volume_cc=round(trimmed.mask.volume_cc, 2),
             check_first=doubt.check_first(trimmed.mask),
-            flags=tuple(structure_flags(sighting, trimmed, patient, model)),
+            flags=tuple(structure_flags(sighting, trimmed, patient, model, expected)),
             cuts=trimmed.cuts,
             model=model.identity.digest,
         )

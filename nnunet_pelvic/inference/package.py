@@ -76,6 +76,7 @@ def package(
             compiled=compiled,
             profile=loaded.profile,
             island_gains=loaded.island_gains,
+            calibration=loaded.calibration,
             notes=loaded.notes,
         )
         write_package(partial, manifest, {"MODEL_CARD.md": model_card(loaded, manifest).encode(), **files})

@@ -9,6 +9,7 @@ from nnunet_pelvic.model.trained import Identity
 from nnunet_pelvic.schema import Table
 
 QUALITY_FILE = "quality.json"
+ConfidenceSource = Literal["held-out patients", "fold disagreement", "logits"]
 
 
 class Flag(Table):
@@ -28,11 +29,13 @@ class DoubtfulSlice(Table):
 
 class StructureQuality(Table):
     """Attributes:
-    confidence: The DSC to expect if the model's doubt were its only error; it ranks, and promises nothing.
+    confidence: The DSC to expect. Without an `interval` it is not calibrated: it ranks, and is too high.
+    interval: Where the DSC of four in five such contours lay, in patients that the model had not trained on.
     model: The digest of the model that drew it.
     """
 
     confidence: float
+    interval: tuple[float, float] | None = None
     volume_cc: float
     check_first: tuple[DoubtfulSlice, ...]
     flags: tuple[Flag, ...]
@@ -51,7 +54,7 @@ class Quality(Table):
     format_version: Literal[1] = 1
     protocol: str
     folds: tuple[str, ...]
-    confidence_from: Literal["fold disagreement", "logits"]
+    confidence_from: ConfidenceSource
     seconds: float = 0.0
     flags: tuple[Flag, ...]
     structures: dict[str, StructureQuality]

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.model.calibration import Calibration, read_outcomes
 from nnunet_pelvic.model.checkpoints import as_arrays, end_date, last_dice, read_checkpoint, recorded_effort
 from nnunet_pelvic.model.folds import (
     CHECKPOINT,
@@ -60,7 +61,11 @@ def read_model_folder(folder: Path, folds: Sequence[str]) -> Model:
             gains.update(read_json(file))
     profile = read_json(folder / PROFILE_FILE)
     refuse_newer(profile, PROFILE_VERSION, folder / PROFILE_FILE)
-    return Model(dataset_json, coarse, fine, Profile.model_validate(profile), dict(gains), tuple(notes))
+    refined = info.protocol.refine.structures if info.protocol.refine else ()
+    outcomes = [outcome for outcome in read_outcomes(folder, coarse.info.folds) if outcome.structure not in refined]
+    outcomes += read_outcomes(folder / REFINE_FOLDER, fine.info.folds) if fine else []
+    calibration = Calibration.fit(outcomes)
+    return Model(dataset_json, coarse, fine, Profile.model_validate(profile), dict(gains), tuple(notes), calibration)
 
 
 def _expected_folds(folder: Path, info: DatasetInfo | None) -> set[str]:

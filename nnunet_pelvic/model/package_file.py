@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import contains
+from nnunet_pelvic.model.calibration import Calibration
 from nnunet_pelvic.model.compiled import CompiledEnsemble, is_available
 from nnunet_pelvic.model.folds import Effort, choose_folds, usual_folds
 from nnunet_pelvic.model.plans import refuse_newer
@@ -46,6 +47,7 @@ class Manifest(Table):
     profile: Profile
     island_gains: dict[str, float]
     notes: tuple[str, ...] = ()
+    calibration: Calibration | None = None
 
     def __repr__(self) -> str:
         precisions = {name: compilation.precision for name, compilation in self.compiled.items()}
@@ -137,6 +139,7 @@ def read_package(path: Path) -> Model:
         manifest.profile,
         manifest.island_gains,
         manifest.notes,
+        manifest.calibration,
     )
 
 

@@ -17,7 +17,9 @@ SURE_SCORE = 0.58  # no other site has come near it
 LEAST_SCORE = 0.42  # or this share of what nearly all training patients reach, if that is lower:
 LEAST_SHARE = 0.8
 ALIGNMENTS = 5
-MATCHED_PATIENTS = 40  # enough to tell the usual score and place
+MATCHED_PATIENTS = 60  # enough to tell the usual score and place
+USUAL_SCORE_PATIENTS = 15  # fewer match their own mean much better than a new patient would
+USUAL_SCORE_MARGIN = 0.1
 
 
 class Home(Table):
@@ -30,12 +32,14 @@ class Home(Table):
 class Site(Table):
     """Attributes:
     least_score: A scan that matches the atlas less shows another site.
+    usual_score: One that matches less is unusual; 0 if there were too few patients to tell.
     span_mm: How far below and above the centre of the atlas any contour reached.
     homes: Those of the structures whose centres do not depend on where a contourer stopped.
     """
 
     atlas: Atlas
     least_score: float
+    usual_score: float = 0.0
     span_mm: tuple[float, float]
     homes: dict[str, Home]
 
@@ -56,14 +60,16 @@ def learn_site(protocol: Protocol, patients: Sequence[Tissues], places: Sequence
     step = -(-len(patients) // MATCHED_PATIENTS)
     matches = [atlas.find(patient, enough=-1) for patient in patients[::step]]
     errors = [np.linalg.norm(match.centre - centre) for match, centre in zip(matches, centres[::step], strict=True)]
-    usual_score = np.quantile([match.score for match in matches], 0.05)
+    low_score, median_score = np.quantile([match.score for match in matches], [0.05, 0.5])
+    usual_score = min(low_score, median_score - USUAL_SCORE_MARGIN) if len(matches) >= USUAL_SCORE_PATIENTS else 0
 
     relative = _relative(places, centres)
     corners = np.concatenate([points[:, 1:, 2].ravel() for points in relative.values()])
     homes = {name: _home(relative[name][:, 0], float(np.quantile(errors, 0.9))) for name in steady if name in relative}
     site = Site(
         atlas=atlas,
-        least_score=round(min(LEAST_SCORE, LEAST_SHARE * usual_score), 3),
+        least_score=round(min(LEAST_SCORE, LEAST_SHARE * low_score), 3),
+        usual_score=round(usual_score, 3),
         span_mm=(round(corners.min(), 1), round(corners.max(), 1)),
         homes=homes,
     )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_serializer
 
+from nnunet_pelvic.model.calibration import Calibration
 from nnunet_pelvic.model.plans import Configuration, Plans
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.provenance import Provenance
@@ -123,6 +124,7 @@ class Model:
     profile: None for a model that one of nnU-Net's own trainers made.
     island_gains: The DSC that removing islands gained on held-out patients, summed, by structure.
     notes: What a user must be told of its folds: those that are missing, or were left out.
+    calibration: None if too few held-out patients were scored.
     """
 
     dataset_json: dict[str, Any]
@@ -131,6 +133,7 @@ class Model:
     profile: Profile | None = None
     island_gains: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    calibration: Calibration | None = None
 
     def __repr__(self) -> str:
         return f"Model({self.identity})"
