@@ -111,8 +111,10 @@ class Calibration(Table):
             weights = len(own), OWN_SPREAD_OUTCOMES
             spread = np.average([np.quantile(own, INTERVAL), np.quantile(residuals, INTERVAL)], 0, weights)
             spread *= 1 + 2 / len(own)  # the usual error is itself an estimate
-            structures[name] = Usual(outcomes=len(own), signals=medians[group], log_error=usual[group], spread=spread)
-        return cls(powers=powers, structures=structures)
+            structures[name] = Usual(
+                outcomes=len(own), signals=medians[group], log_error=usual[group], spread=tuple(spread)
+            )
+        return cls(powers=tuple(powers), structures=structures)
 
     def expect(self, name: str, signals: Signals) -> Expectation | None:
         """None for a structure of which too few held-out contours were scored."""
