@@ -54,9 +54,8 @@ def run(data: Path, scratch: Path) -> Iterator[Row]:
         return ours(scratch / f"{model.name}.zip")
 
     one = time_peer(patient, teacher, scratch, "cpu")
-    ensemble = Cost(FOLDS * one.seconds, one.peak_gb)
     yield Row("`contour`, full size, package", packaged(teacher), PEER, one)
-    yield Row("`contour`, student's size, package", packaged(student), f"{PEER}, times five", ensemble)
+    yield Row("`contour`, student's size, package", packaged(student))
     yield Row("`contour`, full size, model folder", ours(teacher), PEER, one)
     five = with_five_folds(scratch / f"{teacher.name}.zip", scratch / "five.zip")
-    yield Row("`contour`, full size, package of five folds", ours(five), f"{PEER}, times five", ensemble)
+    yield Row("`contour`, full size, package of five folds", ours(five))

@@ -1,33 +1,15 @@
-"""``python -m benchmarks.trust DATA MODEL [OTHER ..]``: what the short cuts cost, and what the flags tell.
+"""``python -m benchmarks.trust DATA MODEL [OTHER ..]``: what the short cuts cost.
 
 MODEL is a head-and-neck model folder. Each OTHER, such as its package or its student, is compared with it too.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from scipy.stats import spearmanr
-
 from benchmarks.variants import mean_dsc, score
-from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.evaluation.results import Evaluation
-from nnunet_pelvic.inference.contour import Options, contour
-
-
-def correlations(evaluation: Evaluation, contours: Path) -> str:
-    def rank(scores: list) -> str:
-        reports = (json.loads((contours / one.case / "quality.json").read_bytes()) for one in scores)
-        confidence = [
-            report["structures"][one.structure]["confidence"] for report, one in zip(reports, scores, strict=True)
-        ]
-        return f"{spearmanr(confidence, [one.metrics.dsc for one in scores]).statistic:.2f} (n = {len(scores)})"
-
-    return ", ".join(
-        [f"all {rank(evaluation.scores)}", *(f"{g.structure} {rank(g.scores)}" for g in evaluation.groups)]
-    )
+from nnunet_pelvic.inference.contour import Options
 
 
 def main(data: Path, model: Path, others: list[Path], scratch: Path) -> None:
@@ -42,13 +24,6 @@ def main(data: Path, model: Path, others: list[Path], scratch: Path) -> None:
             len({n.case for n in evaluation.notes if n.kind == "no prediction"}),
         )
         print(f"{path.name}: {fmean(changes.values()):+.4f} mean, {changes[worst]:+.4f} for {worst}; {refused} refused")
-        print("  Spearman, confidence against DSC:", correlations(evaluation, scratch / str(index) / "contours"))
-    for name in ("pelvis-raystation-a", "pelvis-raystation-b", "abdomen-pelvis-3mm/ct.nii.gz"):
-        try:
-            contour(data / name, model, scratch / "other sites")
-            print(f"{name}: NOT refused")
-        except InputError as error:
-            print(error)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from nnunet_pelvic.model.recipe import Size
 from nnunet_pelvic.model.torch_backend import choose_device
 from nnunet_pelvic.trainers.adoption import model_folder, recipe_for, stage_folder
 from nnunet_pelvic.trainers.jobs import FoldJob, run_in_turn, trainer_for
+from nnunet_pelvic.trainers.label_check import write_label_check
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.profiling import write_profile
 from nnunet_pelvic.trainers.replacement import Target, begin_replacement, finish_replacement, folds_to_replace
@@ -66,9 +67,13 @@ def train(
     else:
         plans = dataset.plan(size or _default_size(dataset))
     run = Run(base=Path(base).absolute() if base else None)
-    return run_plans(
+    model = run_plans(
         dataset, plans, chosen, run, minutes=minutes, began=began, device=device, slurm=slurm, overwrite=overwrite
     )
+    label_check = dataset.preprocessed / f"{plans.plans_name}_label_check"
+    if write_label_check(model, dataset.raw, dataset.info, label_check):
+        log.info("The folds contradict some training contours, which may be wrong. See %s.", label_check)
+    return model
 
 
 def run_plans(
