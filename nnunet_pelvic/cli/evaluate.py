@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -45,6 +46,7 @@ def command(
     overwrite: Overwrite = False,
 ) -> None:
     """Score predictions against reference contours, and write the report."""
+    gc.set_threshold(50_000)  # collections amid the imports would take a fifteenth of a run without a report
     from nnunet_pelvic.evaluation.evaluate import evaluate
 
     evaluation = evaluate(

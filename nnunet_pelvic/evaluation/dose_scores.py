@@ -58,7 +58,9 @@ class DoseScorer:
             row |= cross_check(dvh, find_reference(roi.written, planned), self.indices)
         if not dvh.covered:
             return Dose(row, None)
-        gray = np.linspace(0, dvh.dose_gy[-1], CURVE_POINTS)
+        # Even steps of volume too, or a hot spot beside a source would leave the rest of the curve a few points.
+        steps = np.linspace(0, 1, CURVE_POINTS // 2)
+        gray = np.union1d(steps * dvh.dose_gy[-1], np.interp(-100 * steps, -dvh.cumulative_pct, dvh.dose_gy))
         return Dose(row, np.array([gray, np.interp(gray, dvh.dose_gy, dvh.cumulative_pct)], dtype=np.float32))
 
 

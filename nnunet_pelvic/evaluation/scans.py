@@ -61,11 +61,13 @@ class Scans:
             return [Note(TRAINING_PATIENT, detail, case, model)]
         if trained is not None or not origin.ours:
             return []
-        if origin.trained_on is None:
-            return [
-                Note(UNCHECKED, "Nothing says what it trained on. Give its folder or package with -p.", model=model)
-            ]
-        return [Note(UNCHECKED, "Only the CTs can tell its training patients. Give them too.", model=model)]
+        if origin.trained_on is not None:
+            detail = "Only the CTs can tell its training patients. Give them too."
+        elif origin.dataset:
+            detail = "It does not record its scans. Run its `train` again, which adds them, and give it with -p."
+        else:
+            detail = "Nothing says what it trained on. Give its folder or package with -p."
+        return [Note(UNCHECKED, detail, model=model)]
 
     def _trained(self, origin: Origin, prediction: CaseSource) -> bool | None:
         if origin.trained_on is not None and not origin.trained_on:

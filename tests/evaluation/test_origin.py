@@ -1,6 +1,8 @@
 """The protocol and the training patients, as the predictions bring them."""
 
 import json
+from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -138,3 +140,12 @@ def test_what_contour_writes_says_that_these_are_its_training_patients(trained, 
     contour(export / "toy_0", trained.model, tmp_path / "contours")
     result = evaluate(export / "toy_0", tmp_path / "contours", tmp_path / "out", metrics_only=True)
     assert (result.protocol, result.excluded) == ("toy", {"toy_0": "training patient"})
+
+
+def test_a_package_of_the_first_release_serves_as_the_protocol(clinic, caplog):
+    with ZipFile(Path(__file__).parents[1] / "stored/version-1.zip") as stored:
+        package = stored.extract("package.zip", clinic.root)
+    truth, drawn = too_long(clinic, "Tube")
+    result = clinic.score(clinic.masks("ref", truth), clinic.masks("model", drawn), protocol=package)
+    assert dsc(result) == {"Tube": 1}
+    assert "It does not record its scans" in caplog.text

@@ -110,6 +110,7 @@ def _pictures(study: Study) -> dict[str, object]:
         return {
             "boxes": charts.box_plots(),
             "scatter": charts.tg132_scatter(),
+            "examples": examples,
             "views": {patient: _views(patient, study.scoring, charts) for patient in examples},
             "dvhs": charts.dvh_overlays(extremes),
             "times": {m: charts.correction_times(t.by_structure) for m, t in study.times.items() if t.by_structure},
@@ -132,7 +133,7 @@ def _views(patient: PatientScores, scoring: Scoring, charts: Charts) -> str:
     aligned = scoring.aligner(pair)
     nothing = Mask.from_array(np.zeros((1, 1, 1), bool), aligned.grid)
     reference, predicted = (
-        {scoring.titles[key]: roi.mask for key, roi in rois.items()}
+        {scoring.titles[key]: roi.whole for key, roi in rois.items()}
         for rois in (aligned.reference, aligned.predicted[patient.model])
     )
     hiding = _hiding_others([score.structure for score in patient.scores], scoring)

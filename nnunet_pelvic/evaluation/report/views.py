@@ -28,9 +28,13 @@ def _fullest(masks: Sequence[Mask], axis: int) -> int:
 
 
 def _most_different(reference: Mask, prediction: Mask) -> int:
+    """Of the reference's slices, since a difference past its open end is no fault."""
+    if reference.empty:
+        return _fullest([prediction], 0)
     both = Mask.union([reference, prediction])
     different = Mask(reference.within(both.box) ^ prediction.within(both.box), both.grid, both.start)
-    return int(np.argmax(_profile(different, 0) + 1e-6 * _profile(reference, 0)))
+    contoured = _profile(reference, 0)
+    return int(np.argmax(_profile(different, 0) * (contoured > 0) + 1e-6 * contoured))
 
 
 def case_views(

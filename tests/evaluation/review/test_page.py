@@ -112,12 +112,12 @@ def test_the_keys_rate_after_any_field_was_used(rating):
 
 def test_a_second_observer_neither_sees_nor_changes_the_firsts_ratings(rating, page):
     rating.click("[data-rating='2']")
-    rating.goto("about:blank")
-    rating.goto(page.as_uri())
-    rating.click("[data-rating='4']")
-    assert (rating.input_value("#observer"), rating.inner_text("#progress")) == ("", "0 of 2 rated")
-    rating.keyboard.type("ab\n")
-    assert rating.locator("[aria-pressed='true']").all_inner_texts() == ["2"]
+    second = rating.context.new_page()
+    second.goto(page.as_uri())
+    second.click("[data-rating='4']")
+    assert (second.input_value("#observer"), second.inner_text("#progress")) == ("", "0 of 2 rated")
+    second.keyboard.type("ab\n")
+    assert second.inner_text("[aria-pressed='true']") == "2"
 
 
 def test_a_double_click_keeps_the_rating_and_no_row_moves(rating):

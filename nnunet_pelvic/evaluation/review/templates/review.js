@@ -167,7 +167,11 @@ function save() {
 
 // Typing ends as soon as the observer does anything else, so that the keys 1 to 4 rate again.
 const TEXT = "#observer, .comment";
-const endTyping = () => document.activeElement.matches(TEXT) && document.activeElement.blur();
+function endTyping() {
+  const field = document.activeElement;
+  if (field === $("observer")) setObserver(field.value.trim()); // a window without the focus sends no blur event
+  if (field.matches(TEXT)) field.blur();
+}
 $("viewer").addEventListener("wheel", endTyping, { capture: true, passive: true });
 addEventListener("pointerdown", (event) => event.target.matches(TEXT) || endTyping(), true);
 
