@@ -83,8 +83,11 @@ class Mask:
         """All voxels of one or more masks that share a grid."""
         filled = [mask for mask in masks if not mask.empty] or masks[:1]
         start = np.min([mask.start for mask in filled], axis=0)
-        box = box_between(start, np.max([np.add(mask.start, mask.voxels.shape) for mask in filled], axis=0))
-        return cls(np.logical_or.reduce([mask.within(box) for mask in filled]), masks[0].grid, shape3(start))
+        stop = np.max([np.add(mask.start, mask.voxels.shape) for mask in filled], axis=0)
+        voxels = np.zeros(stop - start, dtype=bool)
+        for mask in filled:
+            voxels[box_between(mask.start - start, mask.start - start + mask.voxels.shape)] |= mask.voxels
+        return cls(voxels, masks[0].grid, shape3(start))
 
     @property
     def box(self) -> Box:

@@ -19,7 +19,7 @@ from nnunet_pelvic.inference.trimming import Trimmer
 from nnunet_pelvic.model.plans import read_json
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.provenance import PROFILE_KEY
-from nnunet_pelvic.model.tiling import Placed
+from nnunet_pelvic.model.tiling import Field
 from nnunet_pelvic.schema import validated
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
@@ -55,7 +55,7 @@ def as_delivered(
         raise other_site(protocol, reason)
     masks = {structure.name: structure.shape.on(ct.grid) for structure in structures}
     trim = Trimmer.for_patient(patient, protocol, profile, masks, located)
-    done = {s.name: trim(s.name, _as_logits(masks[s.name])) for s in protocol.parts_first if s.name in masks}
+    done = {s.name: trim(s.name, _as_field(masks[s.name])) for s in protocol.parts_first if s.name in masks}
     notes = {name: trimmed.note for name, trimmed in done.items()}
     uncut = [name for name in trim.cuts if len(trim.cuts[name]) < len(protocol[name].open_ends)]
     if uncut:
@@ -69,5 +69,5 @@ def as_delivered(
     return [replace(s, shape=done[s.name].mask, note=notes[s.name], ours=True) for s in structures]
 
 
-def _as_logits(mask: Mask) -> Placed | None:
-    return None if mask.empty else (Volume(mask.voxels.view(np.int8), mask.grid.crop(mask.box)), list(mask.start))
+def _as_field(mask: Mask) -> Field | None:
+    return None if mask.empty else Field(Volume(mask.voxels.view(np.int8), mask.grid.crop(mask.box)))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnunet_pelvic.case import Structure
-from nnunet_pelvic.geometry.trace import trace
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.doubt import Doubt
 from nnunet_pelvic.inference.flags import scan_flags, structure_flags
@@ -64,8 +63,7 @@ def _segment(patient: Patient, segmenter: Segmenter, located: Located | None) ->
 def _deliver(
     sightings: list[Sighting], patient: Patient, segmenter: Segmenter, located: Located | None, smooth: bool
 ) -> dict[str, Drawn]:
-    model, grid = segmenter.model, patient.ct.grid
-    protocol = model.protocol
+    model, protocol = segmenter.model, segmenter.model.protocol
     has_open_ends = any(spec.open_ends for spec in protocol.structures)
     uncut = {f.name: f.field.mask() for f in sightings if f.field and has_open_ends}
     trim = Trimmer.for_patient(patient, protocol, model.profile, uncut, located)
@@ -75,14 +73,13 @@ def _deliver(
     doubts: dict[str, Doubt] = {}
     for sighting in sightings:
         spec, field = protocol[sighting.name], sighting.field
+        trimmed = trim(spec.name, field, smooth=smooth)
         if is_its_parts(spec.name, model.profile):
-            trimmed = trim(spec.name, None)
             doubt = Doubt.total([doubts[part] for part in spec.union_of])
         else:
-            trimmed = trim(spec.name, field.on(grid) if field else None)
             doubt = Doubt.of(field, trimmed, patient.body)
         doubts[spec.name] = doubt
-        shape = trace(trimmed.logits[0]) if smooth and trimmed.logits else trimmed.mask
+        shape = trimmed.contours or trimmed.mask
         expected = None
         if model.calibration and located and not trimmed.mask.empty:
             signals = Signals.of(spec, trimmed.mask, doubt.soft_dsc, located.match.score)

@@ -162,7 +162,9 @@ def _past_target(target: Target | None, end: End, mask: Mask) -> float | None:
     if target is None or (target.named and end != "superior"):
         return None
     outwards = OUTWARDS[end]
-    reach = (outwards * slice_heights(target.mask.grid)[target.mask.box[0]]).max() + PAST_TARGET_MM
+    grid, slices = target.mask.grid, target.mask.box[0]
+    edges = outwards * slice_heights(grid)[slices] + grid.thicknesses[slices] / 2
+    reach = edges.max() + PAST_TARGET_MM
     begins = (outwards * slice_heights(mask.grid)[mask.box[0]]).min()
     if begins > reach and not target.named:
         return None  # the structure lies wholly elsewhere, and would vanish

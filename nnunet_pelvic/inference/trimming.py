@@ -9,21 +9,24 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Box, Grid, box_between
+from nnunet_pelvic.geometry.trace import trace
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.open_ends import Cut, find_cuts
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.site_check import Located
 from nnunet_pelvic.model.levels import OUTWARDS, slice_heights
 from nnunet_pelvic.model.profile import Profile
-from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Placed
+from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Field, Placed
 from nnunet_pelvic.structures.protocol import Protocol, StructureSpec
 
 OUTSIDE_KINDS = ("EXTERNAL", "BOLUS", "SUPPORT", "FIXATION", "MARKER")
 OUTSIDE_NAMES = re.compile("couch|table|bolus", re.IGNORECASE)  # another project's model gives no kinds
 SAME_HEIGHT_MM = 0.02
+SLAB_VOXELS = 48_000_000  # of the CT at a time, so that the logits of a scan of thin slices fit in memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +34,14 @@ class Trimmed:
     """One structure on the CT's grid.
 
     Attributes:
-        logits: Positive in `mask`; None if that is empty.
+        contours: Smooth outlines of `mask`, if they were asked for.
         cuts: Those that removed something, each at the last slice that stayed.
         slices: Which of the CT's slices it may have.
         outside_cc: What the network drew outside the body on those slices.
     """
 
-    logits: Placed | None
     mask: Mask
+    contours: Contours | None
     cuts: tuple[Cut, ...]
     slices: NDArray[np.bool_]
     outside_cc: float = 0.0
@@ -46,6 +49,16 @@ class Trimmed:
     @property
     def note(self) -> str:
         return " ".join(map(str, self.cuts))
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    """One output of the network, and where it may count."""
+
+    field: Field
+    slices: NDArray[np.bool_]
+    cuts: list[Cut]
+    in_body: bool
 
 
 def is_its_parts(name: str, profile: Profile | None) -> bool:
@@ -69,7 +82,7 @@ class Trimmer:
     cuts: Mapping[str, Sequence[Cut]]
     located: Located | None = None
     keep_in_body: bool = True
-    _parts: dict[str, Trimmed] = field(default_factory=dict)
+    _sources: dict[str, list[_Source]] = field(default_factory=dict)
 
     @classmethod
     def for_patient(
@@ -85,73 +98,87 @@ class Trimmer:
         cuts = find_cuts(protocol, profile, uncut, patient.target, sure.height if sure else None)
         return cls(protocol, profile, patient.body, cuts, sure)
 
-    def __call__(self, name: str, own: Placed | None) -> Trimmed:
-        spec = self.protocol[name]
-        pieces = [self._parts[part] for part in spec.union_of]
-        if not is_its_parts(name, self.profile):
-            pieces.append(self._trim(spec, own))
-        trimmed = pieces[0] if len(pieces) == 1 else _joined(pieces, self.body.grid)
-        if any(name in other.union_of for other in self.protocol.structures):
-            self._parts[name] = trimmed
-        return trimmed
+    def __call__(self, name: str, own: Field | None, *, smooth: bool = False) -> Trimmed:
+        spec, grid = self.protocol[name], self.body.grid
+        sources = [source for part in spec.union_of for source in self._sources[part]]
+        if own and not is_its_parts(name, self.profile):
+            sources.append(self._source(spec, own))
+        self._sources[name] = sources
+        masks = [Mask.from_array(np.zeros((0, 0, 0)), grid)]
+        polygons: list[NDArray] = []
+        outside_cc = 0.0
+        step = max(SLAB_VOXELS // (grid.shape[1] * grid.shape[2]), 1)
+        for first in range(0, grid.shape[0], step):
+            pieces = [self._on_slab(source, first, first + step) for source in sources]
+            outside_cc += sum(removed_cc for _, removed_cc in pieces)
+            joined = _greatest([placed for placed, _ in pieces if placed], grid)
+            if joined:
+                logits, start = joined
+                masks.append(Mask.from_array(logits.array > 0, grid, start))
+                polygons += trace(logits).polygons if smooth else ()
+        cuts = sorted((cut for source in sources for cut in source.cuts), key=lambda cut: OUTWARDS[cut.end] * cut.z_mm)
+        outermost = {cut.end: cut for cut in cuts}
+        return Trimmed(
+            mask=Mask.union(masks),
+            contours=Contours(tuple(polygons)) if smooth else None,
+            cuts=tuple(outermost.values()),
+            slices=np.any([np.zeros(grid.shape[0], bool), *(source.slices for source in sources)], axis=0),
+            outside_cc=outside_cc,
+        )
 
-    def _trim(self, spec: StructureSpec, placed: Placed | None) -> Trimmed:
-        grid = self.body.grid
-        heights = slice_heights(grid)
+    def _source(self, spec: StructureSpec, own: Field) -> _Source:
+        heights = slice_heights(self.body.grid)
         slices = self.located.covers(heights) if self.located else np.ones(len(heights), bool)
-        if placed is None:
-            return Trimmed(None, Mask.from_array(np.zeros((0, 0, 0)), grid), (), slices)
-        logits, box = placed[0].array, _box(placed)
-        inside = logits > 0
-        drawn = np.zeros(len(heights), bool)
-        drawn[box[0]] = inside.any(axis=(1, 2))
         applied = []
         for cut in self.cuts.get(spec.name, ()):
-            past = OUTWARDS[cut.end] * (heights - cut.z_mm) > SAME_HEIGHT_MM
-            slices &= ~past
-            if (drawn & past).any():
-                last = heights[~past][-1 if cut.end == "superior" else 0] if not past.all() else cut.z_mm
+            outwards = OUTWARDS[cut.end]
+            is_past = outwards * (heights - cut.z_mm) > SAME_HEIGHT_MM
+            slices &= ~is_past
+            drawn = slice_heights(own.logits.grid)[(own.logits.array > 0).any(axis=(1, 2))]
+            reaches = (outwards * (drawn - cut.z_mm) > -own.logits.grid.spacing[0] / 2).any()
+            if reaches and is_past.any() and not is_past.all():
+                last = outwards * (outwards * heights[~is_past]).max()
                 applied.append(cut.model_copy(update={"z_mm": round(float(last), 2)}))
-        inside[~slices[box[0]]] = False
-        allowed = np.broadcast_to(slices[box[0], None, None], logits.shape)
-        if self.keep_in_body and _belongs_in_body(spec):
-            allowed = allowed & self.body.within(box)
-        outside = Mask.from_array(inside & ~allowed, grid, placed[1])
-        mask = Mask.from_array(inside & allowed, grid, placed[1])
+        return _Source(own, slices, applied, self.keep_in_body and _belongs_in_body(spec))
+
+    def _on_slab(self, source: _Source, first: int, stop: int) -> tuple[Placed | None, float]:
+        """The logits that count on these slices of the CT, and the cc that were drawn outside the body there."""
+        grid = self.body.grid
+        allowed = first + np.flatnonzero(source.slices[first:stop])
+        if not allowed.size:
+            return None, 0.0
+        placed = source.field.on(grid.crop((slice(allowed[0], allowed[-1] + 1), slice(None), slice(None))))
+        if placed is None:
+            return None, 0.0
+        logits, start = placed[0], np.add(placed[1], (allowed[0], 0, 0)).tolist()
+        if not source.in_body:
+            return (logits, start), 0.0
+        outside = (logits.array > 0) & ~self.body.within(_box(start, logits))
+        if not outside.any():
+            return (logits, start), 0.0
         # As far below zero as any logit is above it, so that no outline passes the edge of the last voxel allowed.
-        floor = np.float32(min(FLOOR_LOGIT, -logits.max()))
-        logits = np.where(allowed | (logits <= 0), logits, floor)
-        kept = None if mask.empty else (Volume(logits, placed[0].grid), placed[1])
-        return Trimmed(kept, mask, tuple(applied), slices, outside.volume_cc)
+        floor = np.float32(min(FLOOR_LOGIT, -logits.array.max()))
+        kept = Volume(np.where(outside, floor, logits.array), logits.grid)
+        return (kept, start), Mask.from_array(outside, grid, start).volume_cc
 
 
 def _belongs_in_body(spec: StructureSpec) -> bool:
     return spec.kind not in OUTSIDE_KINDS and not OUTSIDE_NAMES.search(spec.name)
 
 
-def _box(placed: Placed) -> Box:
-    logits, start = placed
+def _box(start: ArrayLike, logits: Volume) -> Box:
     return box_between(start, np.add(start, logits.grid.shape))
 
 
-def _joined(pieces: Sequence[Trimmed], grid: Grid) -> Trimmed:
+def _greatest(pieces: Sequence[Placed], grid: Grid) -> Placed | None:
     """The greatest logit of all pieces, which is what makes a union contain its parts."""
-    cuts = [cut for piece in pieces for cut in piece.cuts]
-    outermost = {cut.end: cut for cut in sorted(cuts, key=lambda cut: OUTWARDS[cut.end] * cut.z_mm)}
-    present = [piece.logits for piece in pieces if piece.logits]
-    logits = None
-    if present:
-        low = np.min([start for _, start in present], axis=0)
-        high = np.max([np.add(start, volume.grid.shape) for volume, start in present], axis=0)
-        values = np.full(high - low, min(volume.array.min() for volume, _ in present), np.float32).clip(max=FLOOR_LOGIT)
-        for volume, start in present:
-            view = values[_box((volume, (start - low).tolist()))]
-            np.maximum(view, volume.array, out=view)
-        logits = Volume(values, grid.crop(box_between(low, high))), low.tolist()
-    return Trimmed(
-        logits=logits,
-        mask=Mask.union([piece.mask for piece in pieces]),
-        cuts=tuple(outermost.values()),
-        slices=np.any([piece.slices for piece in pieces], axis=0),
-        outside_cc=pieces[-1].outside_cc,
-    )
+    if len(pieces) < 2:
+        return pieces[0] if pieces else None
+    low = np.min([start for _, start in pieces], axis=0)
+    high = np.max([np.add(start, logits.grid.shape) for logits, start in pieces], axis=0)
+    floor = min(FLOOR_LOGIT, *(logits.array.min() for logits, _ in pieces))
+    values = np.full(high - low, floor, np.float32)
+    for logits, start in pieces:
+        view = values[_box(start - low, logits)]
+        np.maximum(view, logits.array, out=view)
+    return Volume(values, grid.crop(box_between(low, high))), low.tolist()

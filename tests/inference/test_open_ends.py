@@ -59,7 +59,7 @@ def test_the_level_follows_the_anatomy_and_not_the_scan(model):
 def test_a_patients_target_decides_with_no_option_and_the_rtstruct_says_so(model, tmp_path):
     (result,) = contour(write_export(LONG, tmp_path / "p"), model, tmp_path / "out")
     tube = read_structures(result.folder / "rtstruct.dcm")[3]
-    top = top_mm(TRUTH["PTV"]) + 18
+    top = top_mm(TRUTH["PTV"]) + 21
     assert top_mm(tube.shape.on(LONG.ct.grid)) == top
     described = pydicom.dcmread(result.folder / "rtstruct.dcm").StructureSetROISequence[3].ROIDescription
     assert f"Cut above z = {LONG.ct.grid.origin[2] + top:g} mm, 2 cm above the target" in described
@@ -75,7 +75,7 @@ def test_confidence_and_the_slices_to_check_ignore_what_was_cut(model):
 
     tube = delineate(LONG.ct, Doubting(model, masks=DRAWN), target=Target(TRUTH["PTV"])).quality.structures["Tube"]
     assert tube.confidence > 0.97
-    assert max(part.number for part in tube.check_first) <= TRUTH["PTV"].box[0].stop + 6
+    assert max(part.number for part in tube.check_first) <= TRUTH["PTV"].box[0].stop + 7
 
 
 def test_a_target_far_past_all_training_gives_no_more_than_was_learnt_and_a_flag(model):
@@ -143,9 +143,9 @@ def lower_cut(name, target=None, *, learnt=True):
     [
         ("Femur_L", None, 120),
         ("SpinalCord", None, 105),
-        ("Femur_L", (200, 260), 180),
+        ("Femur_L", (200, 260), 179),
         ("SpinalCord", (200, 260), 105),
-        ("SpinalCord", (90, 260), 70),
+        ("SpinalCord", (90, 260), 69),
         ("Femur_L", (350, 390), 120),
     ],
 )

@@ -1,11 +1,14 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.inference import trimming
 from nnunet_pelvic.inference.delineate import delineate
+from nnunet_pelvic.inference.segment import Segmenter
 from tests.profiles import Drawing, profile_of, with_protocol
 from tests.toy import toy_case, toy_protocol
 
@@ -52,3 +55,12 @@ def test_nothing_is_delivered_far_from_the_site_of_a_long_scan(model):
         Volume(ct.array, grid), Drawing(model, masks=drawn | {"Ball_L": Mask.union([drawn["Ball_L"], stray])})
     )
     assert result.masks["Ball_L"].box == TRUTH["Ball_L"].box
+
+
+def test_a_scan_that_is_trimmed_in_slabs_gives_the_same_outlines(model, monkeypatch):
+    whole = delineate(CASE.ct, Segmenter(model))
+    monkeypatch.setattr(trimming, "SLAB_VOXELS", 5 * 40 * 56)
+    in_slabs = delineate(CASE.ct, Segmenter(model))
+    for first, second in zip(whole.structures[:4], in_slabs.structures, strict=False):
+        assert np.concatenate(second.shape.polygons) == pytest.approx(np.concatenate(first.shape.polygons), abs=1e-3)
+    assert in_slabs.quality.structures == whole.quality.structures
