@@ -1,6 +1,7 @@
 """Tables as people save them, and CSV output in which their text stays text."""
 
 import csv
+import difflib
 import io
 import math
 import re
@@ -82,11 +83,13 @@ class Row:
         where: The file and line, to begin a message with.
         cells: Text by column, under the names that the caller asked for; empty for an absent optional column.
         decimals: The decimal mark of each column, where it is known.
+        others: Text under the headings that the caller did not ask for.
     """
 
     where: str
     cells: Mapping[str, str]
     decimals: Mapping[str, str | None]
+    others: Mapping[str, str]
 
     def __getitem__(self, column: str) -> str:
         return self.cells[column]
@@ -133,7 +136,7 @@ def read_table(
 
     Commas, semicolons, tabs or bars may separate cells. Headings match whatever their case, spacing and punctuation,
     and `aliases` gives other headings for a column. Titles, units, totals, blank rows, repeated headers and other
-    columns are skipped.
+    columns are skipped, but a heading that is a slip for a lacking column's is refused.
     """
     text = read_text(path)
     names = {
@@ -142,8 +145,10 @@ def read_table(
     delimiter, start = _find_header(text, names, required, path)
     (_, headings), *records = _records("\n" * start + text.split("\n", start)[-1], delimiter, path)
     columns = [names.get(_key(heading)) for heading in headings]
-    if repeated := [name for name in columns if name and columns.count(name) > 1]:
+    repeated = [name for name in columns if name and columns.count(name) > 1]
+    if repeated:
         raise InputError(f"{path}, line {start + 1} has more than one column for {repeated[0]}. Keep only one.")
+    _refuse_slips(headings, names, f"{path}, line {start + 1}")
     width = max(i for i, heading in enumerate(headings) if heading) + 1
 
     while records and _SUMMARY.fullmatch(next(filter(None, records[-1][1]))):
@@ -152,6 +157,7 @@ def read_table(
         records.pop(0)
 
     found = {}
+    others = {}
     for line, cells in records:
         if any(cells[len(headings) :]) or (len(cells) > len(headings) == width and delimiter == "," and _split(cells)):
             raise InputError(
@@ -161,9 +167,28 @@ def read_table(
         if [names.get(_key(cell)) for cell in cells[:width]] != columns[:width]:
             named = {name: cell for name, cell in zip(columns, cells, strict=False) if name}
             found[line] = dict.fromkeys(names.values(), "") | named
+            others[line] = {head: cell for head, cell in zip(headings, cells, strict=False) if _key(head) not in names}
     usual = "." if delimiter == "," else None
     decimals = {name: _column_mark([cells[name] for cells in found.values()], usual) for name in names.values()}
-    return [Row(f"{path}, line {line}", cells, decimals) for line, cells in found.items()]
+    return [Row(f"{path}, line {line}", cells, decimals, others[line]) for line, cells in found.items()]
+
+
+def _refuse_slips(headings: list[str], names: Mapping[str, str], where: str) -> None:
+    """A misspelt optional column would otherwise count as left out."""
+    present = {names.get(_key(heading)) for heading in headings}
+    lacking = [key for key, name in names.items() if name not in present]
+    for heading in headings:
+        typed = _key(heading)
+        if typed in names:
+            continue
+        as_long = [key for key in lacking if abs(len(key) - len(typed)) <= 1]
+        meant = [key for key in as_long if sorted(key) == sorted(typed)]
+        meant += difflib.get_close_matches(typed, as_long, cutoff=0.8)
+        if meant:
+            raise InputError(
+                f"{where}: the heading {heading!r} is not known. If it means {names[meant[0]]}, write that. "
+                "Otherwise give the column a clearly different name, or remove it."
+            )
 
 
 def _split(cells: list[str]) -> bool:

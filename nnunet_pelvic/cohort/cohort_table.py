@@ -27,7 +27,7 @@ HEADINGS = {
     "sex": ("gender", "patient sex"),
     "absent": ("absent organs", "absent structures", "removed", "outside scan", "outside the scan"),
     "split": ("set",),
-    "test": ("held out", "test patient"),
+    "test": ("held out", "hold out", "test patient", "test set", "is test"),
     "keep": ("trust", "overrule"),
 }
 NO_STATEMENT = frozenset({*MISSING, "?", "unknown", "\u2013", "\u2014"})
@@ -73,6 +73,7 @@ def read_cohort_table(
     columns = [column for column in HEADINGS if column != "case"]
     organs = {spec.name: spec.aliases for spec in protocol.learnt if plain(spec.name) not in HEADINGS}
     rows = read_table(Path(path), ["case"], [*columns, *organs], aliases=organs | HEADINGS)
+    _refuse_unread_statements(rows, path)
     if not any(row[column] for row in rows for column in (*columns, *organs)):
         raise InputError(f"{path} says nothing of any case. Give it a column named {', '.join(columns)}.")
     rows_of: dict[CaseSource, list[Row]] = defaultdict(list)
@@ -91,6 +92,31 @@ def read_cohort_table(
     if strangers:
         log.warning("%s names cases that are not here: %s. %s", path, name_some(r["case"] for r in strangers), _NAMES)
     return {case: _statement(rows_of[case], protocol, organs) for case in cases}
+
+
+def _refuse_unread_statements(rows: Sequence[Row], path: Path | str) -> None:
+    """Other columns are the user's own, unless their cells plainly say what only ours can."""
+    unread: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        for heading, cell in row.others.items():
+            if cell.casefold() not in NO_STATEMENT:
+                unread[heading].add(plain(cell))
+    has_split = any(row["split"] or row["test"] for row in rows)
+    has_sex = any(row["sex"] for row in rows)
+    for heading, cells in unread.items():
+        if cells & set(SPLITS["test"]) and not has_split:
+            meant = "split"
+        elif cells <= {*SEXES["male"], *SEXES["female"]} and not has_sex:
+            meant = "sex"
+        elif "absent" in cells and cells <= {*STATES["absent"], *STATES["keep"], *STATES[""]}:
+            if organ_named(heading):  # of another protocol
+                continue
+            meant = "a structure of the protocol"
+        else:
+            continue
+        raise InputError(f"{path}: the column {heading!r} would not be read. Name it after {meant}, or remove it.")
+    if unread:
+        log.info("%s: not read, as no column of a cohort table: %s.", path, name_some(map(repr, unread)))
 
 
 def cases_named(name: str, cases: Sequence[CaseSource]) -> list[CaseSource]:

@@ -29,8 +29,9 @@ def stated(tmp_path):
         '\ufeffOur cohort\r\n\r\nPatient ID;Gender;Removed;Held out\r\n123;F;"vescica, Left femur";x\r\n',
         "case\tsex\tabsent\tsplit\nANNA\tf\tBladder\tTest\nanna\t\tFemur_L and Uterus\t\nCecilia\tF\t\t\n",
         "case,sex,split,Bladder,Femur_L,Rectum\nAnna,F,test,removed,absent,present\n",
+        "case,sex,split,absent,Site,Age,Stage,Bladder cc,Uterus\nAnna,F,test,Bladder;Femur_L,Rectum,61,T2,90,absent\n",
     ],
-    ids=["plain", "spreadsheet", "several rows", "a column for each organ"],
+    ids=["plain", "spreadsheet", "several rows", "a column for each organ", "the user's own columns"],
 )
 def test_tables_as_people_save_them_say_the_same(stated, text):
     assert stated(text) == Statement("female", frozenset({"Bladder", "Femur_L"}), "test")
@@ -42,7 +43,13 @@ def test_tables_as_people_save_them_say_the_same(stated, text):
         ("case,absent\nAnna,Prostte\n", "line 2, column absent: 'Prostte' is no structure.*Prostate"),
         ("case,sex\nAnna,2\n", "line 2, column sex: '2' is not understood"),
         ("case,sex\nAnna,F\n00123,M\n", "line 3: '00123' is given as both female and male"),
-        ("case,absnt\nAnna,Bladder\n", "says nothing of any case"),
+        ("case,absnt\nAnna,Bladder\n", "'absnt' is not known. If it means absent"),
+        ("case,sex,spilt\nAnna,F,test\n", "'spilt' is not known. If it means split"),
+        ("case,sex,Prostte\nAnna,F,removed\n", "'Prostte' is not known. If it means Prostate"),
+        ("case,sex,Gruppe\nAnna,F,test\nBo,M,train\n", "'Gruppe' would not be read. Name it after split"),
+        ("case,split,Geschlecht\nAnna,test,W\n", "'Geschlecht' would not be read. Name it after sex"),
+        ("case,sex,Vorsteherdr\nAnna,F,absent\n", "'Vorsteherdr' would not be read. Name it after a structure"),
+        ("case,age\nAnna,61\n", "says nothing of any case"),
         ("case,sex\nCecilia,F\n", "'Cecilia' is no case here"),
     ],
 )
