@@ -11,6 +11,7 @@ SAMPLED = (24, 96, 96)  # slices, rows and columns, at the least
 RING = (0.8, 0.95)  # of the way from the middle of a slice to its edge: around the patient, inside the field of view
 
 PADDING_BELOW_HU = -1300
+AIR_HU = (-1100, -850)
 AIR_BELOW_HU = -700
 MATTER_ABOVE_HU = -550
 FAT_HU = -150  # the least of any soft tissue
@@ -47,6 +48,9 @@ def why_not_hounsfield(ct: Volume) -> str | None:
         return "its air lies far below -1000, as if the intercept or the slope had been applied twice"
     if _peaks_at_dense_bone(values) and not _lies_in_air(sample):
         return "its tissue lies near +1000 and no air near -1000 surrounds it, as if the intercept were missing"
+    air = _misplaced_air(sample)
+    if air is not None:
+        return f"its air lies at {air:.0f}, not at -1000, as after a wrong slope or intercept"
     if _count(values, (-np.inf, AIR_BELOW_HU)) <= 0.005 * values.size:
         cause = _why_not_a_crop(values)
         if cause:
@@ -54,7 +58,10 @@ def why_not_hounsfield(ct: Volume) -> str | None:
     if values.max() < LEAST_TOP_HU and _is_clipped(values[values > MATTER_ABOVE_HU], values.max()):
         return f"its values are cut off at {values.max():g}, as by a display window"
     matter = np.count_nonzero(values > MATTER_ABOVE_HU)
-    if matter > 0.01 * values.size and _count(values, SOFT_TISSUE_HU) < 0.02 * matter:
+    soft = _count(values, SOFT_TISSUE_HU)
+    lighter = _count(values, (MATTER_ABOVE_HU, SOFT_TISSUE_HU[0]))  # in a patient, only the rims of air and lung
+    lacks_soft_tissue = soft < 0.02 * matter or lighter > 1.5 * soft
+    if matter > 0.002 * values.size and lacks_soft_tissue:
         return f"it has no soft tissue near 0, and its values run from {values.min():g} to {values.max():g}"
     return None
 
@@ -88,6 +95,22 @@ def _lies_too_low(values: NDArray, padding: NDArray) -> bool:
         return True
     varying = np.count_nonzero(np.abs(padding - np.median(padding)) > 2)
     return bool(varying > 0.5 * padding.size and varying > 0.2 * values.size)
+
+
+def _misplaced_air(sample: NDArray) -> float | None:
+    """The value of a flat background that stands in for the air, if the image has no true air to speak of."""
+    light = sample[sample < MATTER_ABOVE_HU]
+    if light.size < 0.1 * sample.size:
+        return None
+    level = float(np.median(light))
+    background = _count(light, (level - 30, level + 30))
+    air = _count(light, AIR_HU)
+    if background < 0.5 * light.size or air > 0.1 * background:
+        return None
+    fades_into_skin = _count(light, (level + 30, AIR_HU[0])) > air  # padding ends abruptly
+    if level < PADDING_BELOW_HU and not fades_into_skin:
+        return None
+    return level
 
 
 def _peaks_at_dense_bone(values: NDArray) -> bool:
