@@ -1,14 +1,14 @@
 """Mask folders: ``ct.nii.gz``, ``masks/<ROI name>.nii.gz`` and optionally ``dose.nii.gz``."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from nnunet_pelvic.case import Case, Structure
-from nnunet_pelvic.cohort.dose_image import read_dose_image, write_dose_image
+from nnunet_pelvic.cohort.dose_image import prescription_gy, read_dose_image, write_dose_image
 from nnunet_pelvic.cohort.legend import LEGEND, MASKS, read_legend, write_legend
 from nnunet_pelvic.cohort.mask_files import read_mask, read_segments, segments_of
 from nnunet_pelvic.cohort.names import distinct_names, readable
@@ -109,7 +109,15 @@ class ImageCase(CaseSource):
         return read_legend(self._home).approval
 
     def dose(self) -> Volume | None:
-        return read_dose_image(self.dose_file) if self.dose_file else None
+        return read_dose_image(self.dose_file, structures=self._targets()) if self.dose_file else None
+
+    def _targets(self) -> Iterator[Structure]:
+        """The masks that are named after their prescription."""
+        for file in self.mask_files:
+            name = image_stem(file) or ""
+            if prescription_gy(name):
+                with suppress(InputError):  # `structures` reports it
+                    yield Structure(name, read_mask(file))
 
     def files(self) -> list[Path]:
         images = [file for file in (self.ct_file, *self.mask_files) if file]

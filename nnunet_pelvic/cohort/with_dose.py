@@ -83,13 +83,15 @@ def read_with_dose(structures: Path, dose: Path, choice: Choice, unit: str | Non
 
     if scan.doses and unit:
         raise InputError(f"{dose} is DICOM, which states its own unit. Leave out --dose-unit.")
-    volume = scan.dose() or _image_dose(dose, files, unit)
+    volume = scan.dose() or read_dose_image(_dose_image(dose, files), unit, found)
     assumed = assumption([header.file for header in scan.dose_files]) if any(h.groups for h in scan.doses) else ""
     grid = None
-    with suppress(InputError):
+    try:
         if case is not None:
             files += case.files()
             grid = case.grid()
+    except InputError as error:
+        log.warning("The DVHs are computed without the CT. %s", error)
     return DosedCase(found, unreadable, volume, assumed, grid, drawn.file if drawn else None, files, (case, tree))
 
 
@@ -163,9 +165,9 @@ def _look_around(scan: Scan) -> None:
             )
 
 
-def _image_dose(path: Path, files: list[Path], unit: str | None) -> Volume:
+def _dose_image(path: Path, files: list[Path]) -> Path:
     images = [file for file in files if is_dose_file(file) or (file == path and image_stem(file))]
     if len(images) != 1:
         found = "several dose images" if images else "no RTDOSE with a dose grid, and no dose image"
         raise InputError(f"{path} holds {found}. Give an RTDOSE, a folder of beam doses, or a NIfTI or NRRD dose.")
-    return read_dose_image(images[0], unit)
+    return images[0]

@@ -280,6 +280,20 @@ def test_a_dose_is_in_the_unit_that_its_name_gives(tmp_path, name, peak, gray):
     assert find_cases(tmp_path).cases[0].dose().array.max() == gray
 
 
+@pytest.mark.parametrize("target", ["PTV50", "PTV_5040", "ptv2 50,4Gy"])
+def test_a_relative_dose_that_peaks_low_shows_in_its_target(tmp_path, target):
+    save(np.where(INSIDE, 72, 5).astype(np.float32), patient(tmp_path, f"{target}.nii") / "dose.nrrd")
+    with pytest.raises(InputError, match=r"gives 72 or more to 95% of a PTV that is named after 50.*relative"):
+        find_cases(tmp_path).cases[0].dose()
+
+
+@pytest.mark.parametrize("targets", [["PTV50", "PTV70"], ["PTV78"], ["PTV_35fx"], ["PTV_2024"], ["PTV 30 mm"]])
+def test_a_dose_in_gray_fits_its_targets(tmp_path, targets):
+    patient(tmp_path, *(f"{target}.nii" for target in targets))
+    save(np.where(INSIDE, 72, 5).astype(np.float32), tmp_path / "dose.nrrd")
+    assert find_cases(tmp_path).cases[0].dose().array.max() == 72
+
+
 def written_dose(folder, peak):
     ct = Volume(HU, Grid(HU.shape, (1, 1, 1)))
     write_mask_folder(Case("p", ct, dose=Volume(dose(peak), ct.grid)), folder / "p")
