@@ -15,6 +15,7 @@ _HOMES = {
     "contour": "inference.contour.contour",
     "convert": "dataset_conversion.convert.convert",
     "demo": "trainers.demo.demo",
+    "derive": "dataset_conversion.derive.derive",
     "distill": "trainers.distill.distill",
     "doctor": "trainers.doctor.check_installation",
     "dvh": "evaluation.dvh_table.dvh_table",
@@ -24,6 +25,7 @@ _HOMES = {
     "load_config": "service.config.load_config",
     "load_model": "inference.loading.load_model",
     "load_protocol": "structures.loading.load_protocol",
+    "load_template": "structures.loading.load_template",
     "masks": "cohort.masks.export_masks",
     "package": "inference.package.package",
     "protocols": "structures.loading.built_in_protocols",
@@ -32,6 +34,7 @@ _HOMES = {
     "rtstruct": "dataset_conversion.to_rtstruct.to_rtstruct",
     "serve": "service.node.serve",
     "status": "service.status.status",
+    "templates": "structures.loading.built_in_templates",
     "train": "trainers.train.train",
 }
 __all__ = list(_HOMES)

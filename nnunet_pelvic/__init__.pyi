@@ -4,6 +4,7 @@ from nnunet_pelvic.cluster import Slurm
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.masks import export_masks as masks
 from nnunet_pelvic.dataset_conversion.convert import convert
+from nnunet_pelvic.dataset_conversion.derive import derive
 from nnunet_pelvic.dataset_conversion.inspect import inspect
 from nnunet_pelvic.dataset_conversion.to_rtstruct import to_rtstruct as rtstruct
 from nnunet_pelvic.errors import InputError
@@ -18,7 +19,8 @@ from nnunet_pelvic.service.node import serve
 from nnunet_pelvic.service.pull import PullConfig, pull
 from nnunet_pelvic.service.status import status
 from nnunet_pelvic.structures.loading import built_in_protocols as protocols
-from nnunet_pelvic.structures.loading import load_protocol
+from nnunet_pelvic.structures.loading import built_in_templates as templates
+from nnunet_pelvic.structures.loading import load_protocol, load_template
 from nnunet_pelvic.trainers.demo import demo
 from nnunet_pelvic.trainers.distill import distill
 from nnunet_pelvic.trainers.doctor import check_installation as doctor
@@ -34,6 +36,7 @@ __all__ = [
     "contour",
     "convert",
     "demo",
+    "derive",
     "distill",
     "doctor",
     "dvh",
@@ -43,6 +46,7 @@ __all__ = [
     "load_config",
     "load_model",
     "load_protocol",
+    "load_template",
     "masks",
     "package",
     "protocols",
@@ -51,5 +55,6 @@ __all__ = [
     "rtstruct",
     "serve",
     "status",
+    "templates",
     "train",
 ]

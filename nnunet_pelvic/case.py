@@ -8,6 +8,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 
 Color = tuple[int, int, int]
 Sex = Literal["female", "male"]
+CHECK = "Check: "  # begins each line of a note that tells of a flag
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,10 @@ class Structure:
         note: What a planner should know about it, such as where it was cut. It is DICOM's ROI Description.
         ours: Whether this program drew it. Only the approval of its set says that someone has reviewed it.
         original_name: The name that it had before this program shortened or numbered it; empty if it is unchanged.
+            Where a template renamed it, it is the model's name for it.
+        model: The name, date, digest and precision of each model that it comes from.
+        recipe: How a template derived it from other structures; empty if none did.
+        clinical: Whether it stays the clinic's when this program writes it: a copy, or an empty ROI to draw in.
     """
 
     name: str
@@ -30,6 +35,9 @@ class Structure:
     note: str = ""
     ours: bool = False
     original_name: str = ""
+    model: str = ""
+    recipe: str = ""
+    clinical: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 COMMAND_LINE = "NNUNET_PELVIC_COMMAND_LINE"  # in the environment, so that a command's Slurm jobs speak as it does
 
-_SWITCHES = "add blind exact exclude-metal force keyholes metrics-only overwrite skip-unpredicted verify"
+_SWITCHES = "add blind exact exclude-metal force keyholes metrics-only overwrite skip-unpredicted verify xor"
 _VALUES = """add-to cohort compare criteria keep
     cut-above device dose-unit exclude folds host import-folder keys manual-minutes minutes
     model orientation output plan port protocol pseudonyms ratings send-to series size slurm stage state structure-set

@@ -18,7 +18,7 @@ from nnunet_pelvic.errors import COMMAND_LINE, InputError
 from nnunet_pelvic.scratch import clear_dead_scratch
 
 COMMANDS = (
-    "demo", "inspect", "convert", "train", "contour", "masks", "rtstruct", "evaluate", "dvh", "review",
+    "demo", "inspect", "convert", "train", "contour", "derive", "masks", "rtstruct", "evaluate", "dvh", "review",
     "protocols", "package", "distill", "serve", "status", "pull", "doctor",
 )  # fmt: skip
 REPEAT_SECONDS = 2  # `timeout`, systemd and a closing terminal each send two signals at once

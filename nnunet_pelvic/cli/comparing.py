@@ -9,6 +9,9 @@ ComparedProtocol = Annotated[
     str | None,
     Option("-p", "--protocol", help="A protocol's name or file, or a model.  [default: that of the predictions]"),
 ]
+ComparedTemplate = Annotated[
+    str | None, Option("-t", "--template", help="Compare what this template makes of both sides: a name or a file.")
+]
 CohortTable = Annotated[Path | None, Option("--cohort", help="A CSV that says which organs each patient lacks.")]
 Names = Annotated[list[str] | None, Option("--name", help="What to call a model; one for each prediction.")]
 Suffixes = Annotated[

@@ -6,6 +6,9 @@ from typer import Argument, Option
 from nnunet_pelvic.cli import options as shared
 from nnunet_pelvic.errors import InputError
 
+TEMPLATE_HELP = "The structures to deliver: a built-in template's name, or a TOML file."
+OptionalTemplate = Annotated[str | None, Option("-t", "--template", help=TEMPLATE_HELP)]
+Xor = Annotated[bool, Option("--xor", help="Write ROIs with holes as CLOSEDPLANAR_XOR.")]
 Force = Annotated[bool, Option("--force", help="Take scans that seem to be of another site.")]
 
 
@@ -13,9 +16,11 @@ def command(
     source: Annotated[Path, Argument(metavar="INPUT", help="One patient or many: DICOM, a zip, or CT images.")],
     model: Annotated[list[Path], Option("-m", "--model", help="A model folder or a package. Repeatable.")],
     output: Annotated[Path, Option("-o", "--output", help="Gets a folder for each patient.")],
+    template: OptionalTemplate = None,
     cut_above: Annotated[str | None, Option(metavar="ROI", help="Cut open tops 2 cm above it, not the PTVs.")] = None,
-    add: Annotated[bool, Option("--add", help="Add to a copy of the patient's structure set.")] = False,
+    add: Annotated[bool, Option("--add", help="Fill and extend a copy of the patient's structure set.")] = False,
     keyholes: shared.Keyholes = False,
+    xor: Xor = False,
     verify: shared.Verify = False,
     fold: Annotated[list[str] | None, Option(help="Use this fold. Repeatable.  [default: all finished]")] = None,
     exact: Annotated[bool, Option("--exact", help="Predict just as nnUNetv2_predict --disable_tta does.")] = False,
@@ -42,8 +47,10 @@ def command(
         series=series,
         structure_set=structure_set,
         cut_above=cut_above,
+        template=template,
         add=add,
         keyholes=keyholes,
+        xor=xor,
         verify=verify,
         force=force,
     )

@@ -7,6 +7,7 @@ from nnunet_pelvic.cli.comparing import (
     Aliases,
     CohortTable,
     ComparedProtocol,
+    ComparedTemplate,
     Names,
     Pseudonyms,
     Suffixes,
@@ -23,6 +24,7 @@ def command(
         list[Path] | None, Argument(metavar="[PREDICTION]...", help="The contours to rate; by default the CTs' own.")
     ] = None,
     protocol: ComparedProtocol = None,
+    template: ComparedTemplate = None,
     stage: Annotated[int, Option(help="1 for uncorrected contours, 2 for corrected ones.")] = 1,
     blind: Annotated[bool, Option("--blind", help="Rate the reference too, and hide which set is whose.")] = False,
     case: Annotated[list[str] | None, Option(help="Show only this case. Repeatable.")] = None,
@@ -42,6 +44,7 @@ def command(
         predictions or (),
         output,
         protocol=protocol,
+        template=template,
         names=name or (),
         suffixes=suffix or (),
         aliases=parse_aliases(alias),

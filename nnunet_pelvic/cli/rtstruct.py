@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.contour import Force
+from nnunet_pelvic.cli.contour import Force, OptionalTemplate, Xor
 from nnunet_pelvic.cli.options import Keyholes, OptionalProtocol, Overwrite, SeriesChoice, Verify
 
 
@@ -12,9 +12,11 @@ def command(
     segmentation: Annotated[Path, Argument(help="A mask folder, or a file from nnUNetv2_predict.")],
     output: Annotated[Path, Option("-o", "--output", help="The RTSTRUCT to write.")],
     protocol: OptionalProtocol = None,
+    template: OptionalTemplate = None,
     series: SeriesChoice = None,
     verify: Verify = False,
     keyholes: Keyholes = False,
+    xor: Xor = False,
     add_to: Annotated[Path | None, Option(help="Write a copy of this RTSTRUCT with the structures added.")] = None,
     force: Force = False,
     overwrite: Overwrite = False,
@@ -27,9 +29,11 @@ def command(
         segmentation,
         output,
         protocol=protocol,
+        template=template,
         series=series,
         verify=verify,
         keyholes=keyholes,
+        xor=xor,
         add_to=add_to,
         force=force,
         overwrite=overwrite,

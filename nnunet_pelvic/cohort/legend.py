@@ -17,6 +17,7 @@ MASKS = "masks"
 FORMAT_VERSION = 1
 MAX_BYTES = 2**24
 STRUCTURE_KEYS = {"name": str, "color": list, "kind": str, "fma": int, "note": str, "ours": bool, "original_name": str}
+STRUCTURE_KEYS |= {"model": str, "recipe": str}
 GZIP_START = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # as ISA-L writes it, and neither ITK nor nibabel
 
 

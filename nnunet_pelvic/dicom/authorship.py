@@ -9,6 +9,7 @@ from nnunet_pelvic.dicom.elements import code, items, number, text
 PRODUCT = "nnunet-pelvic"
 RENAMED = f"{PRODUCT}, renamed"  # as ROI Generation Description: the first line of ROI Description is the ROI's name
 SYNTHETIC = "SYNTHETIC"  # the label of a phantom's true structures, which no model drew
+DRAWN_BY, DERIVED = "Drawn by ", "Derived from "  # each begins a line of ROI Description, before the note
 NEW_LINE = "\r\n"
 # Exactly what version 0.1 wrote for an ROI, and for each of its contours. It left no other mark.
 UNMARKED_ROI = {"ROINumber", "ReferencedFrameOfReferenceUID", "ROIName", "ROIGenerationAlgorithm", "ROIDescription"}
@@ -24,12 +25,15 @@ class Authorship:
     ours: bool = False
     original_name: str = ""
     note: str = ""
+    model: str = ""
+    recipe: str = ""
 
     def record(self, roi: Dataset) -> None:
         """Store it in an item of the Structure Set ROI Sequence."""
         if self.ours:
             roi.ROIGenerationDescription = RENAMED if self.original_name else PRODUCT
-        description = NEW_LINE.join(line for line in (self.original_name, *self.note.splitlines()) if line)
+        origin = self.recipe and DERIVED + self.recipe, self.model and DRAWN_BY + self.model
+        description = NEW_LINE.join(line for line in (self.original_name, *origin, *self.note.splitlines()) if line)
         if description:
             roi.ROIDescription = description
 
@@ -46,8 +50,15 @@ def authorship(dataset: Dataset) -> list[Authorship]:
     for mark, description in zip(marks, descriptions, strict=True):
         lines = description.splitlines()
         original_name = lines.pop(0) if mark == RENAMED and lines else ""
-        found.append(Authorship(mark in (PRODUCT, RENAMED), original_name, "\n".join(lines)))
+        ours = mark in (PRODUCT, RENAMED)
+        recipe = _take(lines, DERIVED) if ours else ""
+        model = _take(lines, DRAWN_BY) if ours else ""
+        found.append(Authorship(ours, original_name, "\n".join(lines), model, recipe))
     return found
+
+
+def _take(lines: list[str], start: str) -> str:
+    return lines.pop(0).removeprefix(start) if lines and lines[0].startswith(start) else ""
 
 
 def _first_unmarked(dataset: Dataset, rois: list[Dataset]) -> int:

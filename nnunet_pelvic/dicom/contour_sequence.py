@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from pydicom.datadict import keyword_dict
 from pydicom.tag import ItemTag
 
-from nnunet_pelvic.geometry.contours import Contours, locate
+from nnunet_pelvic.geometry.contours import DECIMALS, Contours, locate
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.keyholes import join_holes
 from nnunet_pelvic.geometry.trace import Ring, place, trace_mask
 from nnunet_pelvic.geometry.volume import Mask
-
-DECIMALS = 4  # of a millimetre
 
 
 def rings_by_slice(shape: Contours | Mask, grid: Grid) -> dict[int, list[Ring]]:
@@ -42,18 +40,20 @@ def rings_by_slice(shape: Contours | Mask, grid: Grid) -> dict[int, list[Ring]]:
     return dict(sorted(rings.items()))
 
 
-def encode_contours(shape: Contours | Mask, grid: Grid, images: Sequence[bytes], *, keyholes: bool) -> bytes:
+def encode_contours(shape: Contours | Mask, grid: Grid, images: Sequence[bytes], *, keyholes: bool, xor: bool) -> bytes:
     """The items of a Contour Sequence. `images` holds, for each slice, the encoded item that refers to it."""
     slices: list[int] = []
     rings: list[Ring] = []
+    has_holes = False
     for k, found in rings_by_slice(shape, grid).items():
+        has_holes = has_holes or (xor and len(join_holes(found)) < len(found))
         rings += join_holes(found) if keyholes else found
         slices += [k] * (len(rings) - len(slices))
     if not rings:
         return b""
     texts = _decimal_strings(np.concatenate(place(slices, rings, grid).polygons).ravel())
     references = {k: _element(keyword_dict["ContourImageSequence"], _element(ItemTag, images[k])) for k in set(slices)}
-    kind = _text("ContourGeometricType", "CLOSED_PLANAR")
+    kind = _text("ContourGeometricType", "CLOSEDPLANAR_XOR" if has_holes else "CLOSED_PLANAR")  # all of an ROI, or none
     return b"".join(
         _element(
             ItemTag,

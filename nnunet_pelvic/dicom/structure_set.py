@@ -192,7 +192,7 @@ def _in_other_frames(file: Path, rois: list[Dataset], frames: tuple[str, ...]) -
 def is_our_structure_set(file: Path) -> bool:
     """Whether this program wrote the file, and nobody has approved it since."""
     dataset = _open(file)
-    named = (code(dataset, keyword) for keyword in ("Manufacturer", "StructureSetLabel"))
+    named = (code(dataset, keyword) for keyword in ("Manufacturer", "StructureSetLabel", "SeriesDescription"))
     ours = PRODUCT in named or any(author.ours for author in authorship(dataset))
     return ours and code(dataset, "ApprovalStatus") == "UNAPPROVED" and code(dataset, "SOPInstanceUID")[:5] == "2.25."
 

@@ -23,12 +23,12 @@ from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, open_dicom, raw, reading
 from nnunet_pelvic.dicom.index import read_header
 from nnunet_pelvic.dicom.roi_names import MAX_NAME, can_hold, printable
-from nnunet_pelvic.dicom.structure_set import read_structure_set
 from nnunet_pelvic.errors import InputError
 
 log = logging.getLogger(__name__)
 
 STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management: retired, but what planning systems expect
+WARNING = "Research software. A clinician must review every contour."
 LATIN_1, UTF_8 = "ISO_IR 100", "ISO_IR 192"
 DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 TIME = r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?"
@@ -90,7 +90,7 @@ def new_header(series: CtSeries, label: str, text: str) -> Dataset:
         InstanceNumber=1,
         ManufacturerModelName=PRODUCT,
         SoftwareVersions=__version__,
-        StructureSetDescription="Research software. A clinician must review every contour.",
+        StructureSetDescription=WARNING,
     )
     text += "".join(map(str, [label, *values.values(), *patient.values()]))
     options = [declared] if declared and can_hold(declared, "") else [None, LATIN_1]
@@ -104,8 +104,7 @@ def new_header(series: CtSeries, label: str, text: str) -> Dataset:
 
 
 def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Dataset:
-    """An existing structure set of the CT, ROIs and all, as a new and unapproved object."""
-    read_structure_set(file, series.frame_of_reference)  # refuses a damaged file
+    """An existing structure set of the CT, ROIs and all, as a new and unapproved object. No `label` keeps its own."""
     _require_same_scan(file, series)
     with reading(file), config.disable_value_validation():
         dataset: Dataset = open_dicom(file)
@@ -133,7 +132,9 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
         for keyword in REVIEW_AND_SIGNATURE:
             dataset.pop(keyword, None)
         _refer_to(dataset, series)
+        label = label or printable(str(dataset.get("StructureSetLabel") or "")) or PRODUCT
     _renew(dataset, label)
+    dataset.SeriesDescription = PRODUCT  # which tells the copy from the original
     return dataset
 
 

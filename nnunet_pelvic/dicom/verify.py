@@ -10,7 +10,7 @@ from pydicom import Dataset, dcmread
 
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.dicom.ct import CtSeries
-from nnunet_pelvic.dicom.elements import items, reading
+from nnunet_pelvic.dicom.elements import items, reading, text
 from nnunet_pelvic.dicom.roi_names import roi_names
 from nnunet_pelvic.dicom.structure_set import read_structures
 from nnunet_pelvic.dicom.structure_set_header import frame_of, item
@@ -21,8 +21,10 @@ from nnunet_pelvic.geometry.volume import Mask
 ROUNDING_SHARE = 1e-4  # of the voxels of ready-made contours may change sides when coordinates are rounded
 
 
-def verify_structure_set(path: Path | str, series: CtSeries, structures: Sequence[Structure]) -> None:
-    """Raise `InputError` unless the file's last ROIs are `structures`, on the slices of `series`.
+def verify_structure_set(
+    path: Path | str, series: CtSeries, structures: Sequence[Structure], names: Sequence[str] = ()
+) -> None:
+    """Raise `InputError` unless the ROIs of these `names`, by default the file's last, are `structures` on `series`.
 
     rt-utils rounds points to whole pixels, so its masks need only agree to within one pixel.
     """
@@ -39,23 +41,25 @@ def verify_structure_set(path: Path | str, series: CtSeries, structures: Sequenc
     def failure(cause: str) -> InputError:
         return InputError(f"{path.name} failed verification: {cause}. Do not use this result.")
 
-    ours = read_structures(path, frame_of_reference=frame_of(series))[-len(structures) :]
+    ours = {structure.name: structure for structure in read_structures(path, frame_of_reference=frame_of(series))}
     slices = _slices_for_rt_utils(series)
     with reading(path):
         dataset = dcmread(path)
-        rois = items(dataset, "StructureSetROISequence")
-        names = [str(roi.get("ROIName") or "") for roi in rois]
+        listed = items(dataset, "StructureSetROISequence")
+        rois = {text(roi, "ROIName"): roi for roi in listed}
         drawn = {int(i.ReferencedROINumber): items(i, "ContourSequence") for i in items(dataset, "ROIContourSequence")}
-    wanted = roi_names([structure.name for structure in structures], names[: -len(structures)])
-    if not wanted == names[-len(structures) :] == [structure.name for structure in ours]:
-        raise failure(f"its last ROIs are not {', '.join(wanted)}")
+    others = [text(roi, "ROIName") for roi in listed[: -len(structures)]]
+    names = names or roi_names([structure.name for structure in structures], others)
+    if not ours.keys() >= set(names):
+        raise failure(f"its last ROIs are not {', '.join(names)}")
     try:
         RTStructBuilder.validate_rtstruct(dataset)
         RTStructBuilder.validate_rtstruct_series_references(dataset, slices)
     except Exception as error:  # rt-utils raises nothing narrower
         raise failure(f"rt-utils refuses it ({error})") from error
 
-    for structure, read, roi in zip(structures, ours, rois[-len(structures) :], strict=True):
+    for structure, name in zip(structures, names, strict=True):
+        read, roi = ours[name], rois[name]
         expected, found = structure.shape.on(series.grid), read.shape.on(series.grid)
         both = Mask.union([expected, found]).box
         wrong = np.count_nonzero(expected.within(both) != found.within(both))

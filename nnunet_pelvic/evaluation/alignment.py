@@ -9,7 +9,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.naming import Naming, by_meaning, choose, meaning
 from nnunet_pelvic.evaluation.notes import BAD_PREDICTION, DOUBT, NOT_IN_REFERENCE, Note
 from nnunet_pelvic.evaluation.pairing import Pair
-from nnunet_pelvic.evaluation.sides import Sides, read_sides
+from nnunet_pelvic.evaluation.sides import Receiver, Sides, read_sides
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask
@@ -86,6 +86,7 @@ class Aligner:
     protocol: Protocol | None = None
     protocol_only: bool = False
     wanted: Collection[str] = ()
+    receiver: Receiver | None = None
 
     def key(self, name: str) -> str:
         """Empty for an ROI that is left out."""
@@ -104,7 +105,7 @@ class Aligner:
         return {self.key(name) for name in names} - unknown - drawn - {""}
 
     def __call__(self, pair: Pair) -> Aligned:
-        sides = read_sides(pair, self.suffixes, self.naming, self.key)
+        sides = read_sides(pair, self.suffixes, self.naming, self.key, self.receiver)
         case = pair.reference.name
         aligned = Aligned(sides.grid, absent=self.absent(pair, sides), notes=sides.notes)
         predicted_names = {s.name for structures in sides.predicted.values() for s in structures}

@@ -12,8 +12,11 @@ from nnunet_pelvic.evaluation.notes import NO_PROTOCOL, Note
 from nnunet_pelvic.evaluation.options import PairingOptions
 from nnunet_pelvic.evaluation.origin import Origin, given_protocol, joined_protocol
 from nnunet_pelvic.evaluation.pairing import Contender, Pair, contenders, pair_cases
+from nnunet_pelvic.evaluation.sides import Receiver
+from nnunet_pelvic.structures.loading import load_template
 from nnunet_pelvic.structures.names import vocabulary
 from nnunet_pelvic.structures.protocol import Protocol, StructureSpec
+from nnunet_pelvic.structures.received import received_protocol
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ def find_comparison(
 ) -> Comparison:
     """Pair the cases, and settle the protocol. With `bare`, a reference may be a CT without contours."""
     given = None if options.protocol is None else given_protocol(options.protocol)
+    template = None if options.template is None else load_template(options.template)
     models = contenders(predictions, options)
     pairs, notes = pair_cases(reference, models, options, bare=bare)
     brought = {model.name: _protocols_of(model.name, pairs) for model in models}
@@ -61,8 +65,13 @@ def find_comparison(
         stated = read_cohort_table(options.cohort, protocol or _all_organs(), [pair.reference for pair in pairs])
         pairs = [replace(pair, stated=stated[pair.reference]) for pair in pairs]
 
+    receiver = None
+    if template:
+        receiver = Receiver(template, protocol)
+        protocol = received_protocol(template, [protocol] if protocol else [])
     naming = Naming(options.suffixes, options.aliases or {})
-    aligner = Aligner({model.name: model.suffix for model in models}, naming, protocol, protocol_only=bool(given))
+    suffixes = {model.name: model.suffix for model in models}
+    aligner = Aligner(suffixes, naming, protocol, protocol_only=bool(given) and not template, receiver=receiver)
     named_by_user = bool(options.names) or (bool(options.suffixes) and len(predictions) == 1)
     labels = model_labels([model.name for model in models], chosen=named_by_user)
     return Comparison(reference, models, pairs, aligner, labels, bool(given) or all(brought.values()), notes)

@@ -8,6 +8,7 @@ from pathlib import Path
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.results import TITLE
 from nnunet_pelvic.structures.protocol import Protocol
+from nnunet_pelvic.structures.template import Template
 
 MAX_TOLERANCE_MM = 100
 
@@ -19,6 +20,8 @@ class PairingOptions:
     Attributes:
         protocol: Decides what is compared, under which names, and where it is clipped: a name, a TOML file, or a model
             folder or package. By default it is that of the model that made the predictions.
+        template: What the clinic receives: a name or a TOML file. It is applied to both sides, which are then compared
+            entry by entry.
         names: What to call the models. Otherwise the CSV files use their folders' names, and the pages letters.
         suffixes: Endings that mark predicted ROIs, for contour sets inside one RTSTRUCT; each is a model.
         aliases: For an ROI name of either side, the name to treat it as.
@@ -28,6 +31,7 @@ class PairingOptions:
     """
 
     protocol: Protocol | Path | str | None = field(default=None, repr=False)
+    template: Template | Path | str | None = None
     names: Sequence[str] = ()
     suffixes: Sequence[str] = ()
     aliases: Mapping[str, str] | None = None
@@ -39,7 +43,8 @@ class PairingOptions:
     @property
     def files(self) -> list[Path | str | None]:
         """What these options read."""
-        return [self.pseudonyms, self.cohort, None if isinstance(self.protocol, Protocol) else self.protocol]
+        named = [given for given in (self.protocol, self.template) if isinstance(given, Path | str)]
+        return [self.pseudonyms, self.cohort, *named]
 
 
 @dataclass(frozen=True, kw_only=True)

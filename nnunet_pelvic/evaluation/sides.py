@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.absence import recorded_case
@@ -18,6 +18,9 @@ from nnunet_pelvic.evaluation.scoring_grid import grid_without_scan
 from nnunet_pelvic.geometry.belonging import require_on_scan
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.structures.protocol import Protocol
+from nnunet_pelvic.structures.received import as_received
+from nnunet_pelvic.structures.template import Template
 
 
 @dataclass(eq=False)
@@ -34,11 +37,30 @@ class Sides:
     notes: list[Note] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Receiver:
+    """Makes of both sides what a clinic receives. `protocol` is the models' own."""
+
+    template: Template
+    protocol: Protocol | None
+
+    def __call__(self, pair: Pair, sides: Sides) -> Sides:
+        receive = partial(as_received, self.template, grid=sides.grid, ct=cache(pair.ct), protocol=self.protocol)
+        reference, failures = receive(sides.reference)
+        notes = [Note(DOUBT, f"In the reference, {failure}", pair.reference.name) for failure in failures]
+        predicted = {}
+        for model, structures in sides.predicted.items():
+            predicted[model], own = receive(structures, patients=sides.reference) if structures else ([], [])
+            notes += [Note(DOUBT, failure, pair.reference.name, model) for failure in own if failure not in failures]
+        return Sides(sides.grid, reference, predicted, sides.notes + notes)
+
+
 def read_sides(
     pair: Pair,
     suffixes: Mapping[str, str],
     naming: Naming,
     key: Callable[[str], str],
+    receiver: Receiver | None = None,
     read_prediction: Callable[[CaseSource], Sequence[Structure]] = lambda source: source.structures(),
 ) -> Sides:
     """Read a case. `suffixes` has each model's ending, and ROIs with one `key` stand for one structure."""
@@ -73,7 +95,9 @@ def read_sides(
             select = partial(naming.prediction, suffix=suffixes[model])
             notes += _unreadable(source, select, lambda name: key(name) in expected, case, model)
     shapes = [structure.shape for structures in predicted.values() for structure in structures]
-    return Sides(scan or _grid_of_shapes(pair, reference, shapes, list(read)), reference, predicted, notes)
+    room_mm = receiver.template.reach_mm if receiver else 0
+    sides = Sides(scan or _grid_of_shapes(pair, reference, shapes, list(read), room_mm), reference, predicted, notes)
+    return receiver(pair, sides) if receiver else sides
 
 
 def _unreadable(
@@ -89,13 +113,15 @@ def _unreadable(
     return [Note(BAD_ROI, causes[roi.original_name], case, model) for roi in lost if matters(roi.name)]
 
 
-def _grid_of_shapes(pair: Pair, reference: list[Structure], predicted: list, sources: list[CaseSource]) -> Grid:
+def _grid_of_shapes(
+    pair: Pair, reference: list[Structure], predicted: list, sources: list[CaseSource], room_mm: float
+) -> Grid:
     """The grid for a reference that has no scan: a prediction's for contours, or else one around all shapes."""
     drawn = [structure.shape for structure in reference if not structure.shape.empty]
     if not drawn:
         raise InputError(f"{pair.reference.path} holds no contours. Give the reference with its structures.")
     scans = filter(None, (source.scan_grid() for source in sources)) if isinstance(drawn[0], Contours) else iter(())
-    return next(scans, None) or grid_without_scan(drawn, predicted)
+    return next(scans, None) or grid_without_scan(drawn, predicted, room_mm)
 
 
 def _believed(

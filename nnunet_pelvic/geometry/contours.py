@@ -13,6 +13,7 @@ from nnunet_pelvic.geometry.grid import CANONICAL_AXES, Grid, triple
 from nnunet_pelvic.geometry.volume import Mask
 
 SAME_PLANE_MM = 0.06  # positions are often rounded to 0.1 mm
+DECIMALS = 4  # of a millimetre, in a file
 ON_SLICE = 0.1  # in slices: a contour this near a slice was drawn on it
 FLAT = 0.25  # in slices: how far a contour may lean out of the slice plane
 FLAT_MM = 0.5  # the same, where there are no slices
@@ -81,13 +82,15 @@ class Contours:
         inside on the side of the lower indices, so that structures sharing an edge never share a voxel.
         """
         planes, plane_of_polygon = self.planes(grid)
-        sources = _plane_of_each_slice(planes, grid)
+        sources = plane_of_each_slice(planes, grid)
         slices = np.flatnonzero(sources >= 0)
         if not slices.size:
             return Mask(np.zeros((0, 0, 0), dtype=bool), grid)
         used, layer_of_slice = np.unique(sources[slices], return_inverse=True)
         kept = np.flatnonzero(np.isin(plane_of_polygon, used))
-        layers, corner = _fill([self.polygons[i] for i in kept], np.searchsorted(used, plane_of_polygon[kept]), grid)
+        points = grid.to_index(np.concatenate([self.polygons[i] for i in kept]))[:, 1:]
+        sizes = [len(self.polygons[i]) for i in kept]
+        layers, corner = _fill(points, sizes, np.searchsorted(used, plane_of_polygon[kept]), grid.shape[1:])
         if not len(layers) == len(slices) == slices[-1] - slices[0] + 1:
             spread = np.zeros((slices[-1] - slices[0] + 1, *layers.shape[1:]), dtype=bool)
             spread[slices - slices[0]] = layers[layer_of_slice]
@@ -133,7 +136,7 @@ def locate(planes: NDArray, grid: Grid) -> tuple[NDArray[np.intp], NDArray[np.bo
     return nearest, np.abs(planes - at[nearest]) <= tolerance, within
 
 
-def _plane_of_each_slice(planes: NDArray, grid: Grid) -> NDArray[np.intp]:
+def plane_of_each_slice(planes: NDArray, grid: Grid) -> NDArray[np.intp]:
     """The index of the contour plane that fills each slice, or -1."""
     sources = np.full(grid.shape[0], -1, np.intp)
     nearest, on_slice, within = locate(planes, grid)
@@ -152,13 +155,21 @@ def _plane_of_each_slice(planes: NDArray, grid: Grid) -> NDArray[np.intp]:
     return np.where((slab >= 0) & (at < (planes + reach[1:])[slab]), slab, sources)
 
 
-def _fill(polygons: list[NDArray], layer_of_polygon: NDArray, grid: Grid) -> tuple[NDArray[np.bool_], NDArray]:
+def fill_rings(rings: list[NDArray], shape: tuple[int, int]) -> NDArray[np.bool_]:
+    """The pixels of one picture whose centres are inside these polygons of continuous row and column indices."""
+    (layer,), (top, left) = _fill(np.concatenate(rings), list(map(len, rings)), np.zeros(len(rings), np.intp), shape)
+    inside = np.zeros(shape, dtype=bool)
+    inside[top : top + layer.shape[0], left : left + layer.shape[1]] = layer
+    return inside
+
+
+def _fill(
+    points: NDArray, sizes: list[int], layer_of_polygon: NDArray, picture: tuple[int, int]
+) -> tuple[NDArray[np.bool_], NDArray]:
     """Even-odd scan conversion of all polygons at once: ``(layers, rows, columns)``, and its first row and column."""
-    sizes = np.array([len(polygon) for polygon in polygons])
-    points = grid.to_index(np.concatenate(polygons))[:, 1:] - TIE
-    y, x = np.ascontiguousarray(points.T)
-    corner = np.clip(np.ceil([y.min(), x.min()]), 0, grid.shape[1:]).astype(np.intp)
-    stop = np.clip(np.ceil([y.max(), x.max()]), 0, grid.shape[1:]).astype(np.intp)
+    y, x = np.ascontiguousarray(points.T) - TIE
+    corner = np.clip(np.ceil([y.min(), x.min()]), 0, picture).astype(np.intp)
+    stop = np.clip(np.ceil([y.max(), x.max()]), 0, picture).astype(np.intp)
     shape = (layer_of_polygon.max() + 1, *(stop - corner))
 
     here = np.arange(len(y))

@@ -4,15 +4,15 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nnunet_pelvic.case import Case
+from nnunet_pelvic.case import Case, Structure
 from nnunet_pelvic.cohort.find import CaseSource, find_cases
 from nnunet_pelvic.cohort.mask_folder import CONTENTS as MASK_FOLDER_CONTENTS
 from nnunet_pelvic.cohort.mask_folder import fill_mask_folder
 from nnunet_pelvic.dicom.structure_set import is_our_structure_set
-from nnunet_pelvic.dicom.write_structure_set import write_structure_set
+from nnunet_pelvic.dicom.write_structure_set import require_one_form_of_holes, write_structure_set
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import beside, check_folder, has_keys, output_folder, require_writable, write_json
 from nnunet_pelvic.geometry.volume import Volume
@@ -22,6 +22,9 @@ from nnunet_pelvic.inference.open_ends import Target, find_target
 from nnunet_pelvic.inference.quality import QUALITY_FILE, Quality
 from nnunet_pelvic.inference.segment import Segmenter, Settings
 from nnunet_pelvic.model.trained import Model
+from nnunet_pelvic.structures.loading import load_template
+from nnunet_pelvic.structures.sources import empty_rois_for, require_known_sources
+from nnunet_pelvic.structures.template import Template
 from nnunet_pelvic.work import each
 
 log = logging.getLogger(__name__)
@@ -59,8 +62,10 @@ class Options(Settings):
     series: Of a patient's several CTs, the one with this description, number or UID.
     structure_set: Of several structure sets, the one with the target, and for `add`.
     cut_above: An ROI of the patient's; structures whose top is an open end are cut 2 cm above it, not the PTVs.
-    add: Whether to add the structures to a copy of the patient's structure set.
+    template: What to deliver: a built-in template's name, or a TOML file.
+    add: Whether to write a copy of the patient's structure set, with its empty ROIs filled and the rest added.
     keyholes: Whether to join holes to their outer contour instead of nesting them.
+    xor: Whether the contours of an ROI with holes are of the type CLOSEDPLANAR_XOR.
     verify: Whether to read each RTSTRUCT back through rt-utils.
     force: Whether to contour scans that seem to be of another body site.
     """
@@ -69,10 +74,26 @@ class Options(Settings):
     series: str | None = None
     structure_set: str | None = None
     cut_above: str | None = None
+    template: Template | Path | str | None = None
     add: bool = False
     keyholes: bool = False
+    xor: bool = False
     verify: bool = False
     force: bool = False
+
+    def checked(self) -> "Options":
+        """With the template read, so that a faulty one is refused before any work."""
+        require_one_form_of_holes(keyholes=self.keyholes, xor=self.xor)
+        return self if self.template is None else replace(self, template=load_template(self.template))
+
+
+@dataclass(frozen=True, repr=False)
+class _Read:
+    ct: Volume
+    target: Target | None
+    rois: Sequence[Structure]
+    unreadable: Collection[str]
+    seconds: float
 
 
 def find_scans(source: Path | str, options: Options) -> list[CaseSource]:
@@ -91,7 +112,11 @@ def load_models(model: ModelLike | Sequence[ModelLike], options: Options) -> lis
     models = [load_model(each, folds=options.folds) for each in given]
     if not models:
         raise InputError("There is no model to contour with. Give one with -m.")
-    require_distinct_names(models)
+    protocols = [loaded.protocol for loaded in models]
+    if options.template is None:
+        require_distinct_names(protocols)
+    else:
+        require_known_sources(load_template(options.template), protocols, patients=None)
     open_ends = {end for loaded in models for spec in loaded.protocol.structures for end in spec.open_ends}
     if options.cut_above and "superior" not in open_ends:
         raise InputError("No structure of the model has an open end at its top to cut. Leave --cut-above out.")
@@ -120,30 +145,33 @@ def contour(
         model: A model folder, a package, or what `load_model` gave; or several, which fill one structure set.
         only: The names of the cases to contour, if not all.
     """
-    options, output = options or Options(), Path(output)
+    options = (options or Options()).checked()
+    template = None if options.template is None else load_template(options.template)
+    output = Path(output)
     require_writable(output)
     scans = [scan for scan in find_scans(source, options) if only is None or scan.name in only]
     _require_one_readable(scans)
     segmenters = [Segmenter(loaded, options) for loaded in load_models(model, options)]
     needs_target = any(spec.open_ends for each in segmenters for spec in each.model.protocol.structures)
 
-    def read(scan: CaseSource) -> tuple[Volume, Target | None, float]:
+    def read(scan: CaseSource) -> _Read:
         began, folder = time.perf_counter(), output / scan.name
         if scan.path.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{folder} is the patient's own folder. Choose another output.")
         check_folder(folder, CONTENTS, inputs=scan.files(), overwrite=overwrite)
         if options.add and scan.structure_set_file() is None:
             raise InputError(f"{scan.path} has no RTSTRUCT to add to. Export it with the CT, or leave --add out.")
+        rois, unreadable = _own_rois(scan) if template or options.add else ((), ())
         ct = scan.ct()
         target = find_target(scan, ct.grid, options.cut_above) if needs_target else None
-        return ct, target, time.perf_counter() - began
+        return _Read(ct, target, rois, unreadable, time.perf_counter() - began)
 
-    def write(scan: CaseSource, ct: Volume, delineation: Delineation, seconds: float) -> Result:
+    def write(scan: CaseSource, loaded: _Read, delineation: Delineation, seconds: float) -> Result:
         try:
-            quality = _write(scan, ct, delineation, output / scan.name, options, seconds, overwrite)
+            quality = _write(scan, loaded, delineation, output / scan.name, options, seconds, overwrite)
         except InputError as error:
             return _failure(scan, error)
-        log.info("%s", "\n  ".join([f"{scan.name}: contoured in {quality.seconds:.1f} s", *quality.messages]))
+        log.info("%s", "\n  ".join([f"{scan.name}: contoured in {quality.seconds:.1f} s", *quality.remarks]))
         return Result(scan.name, output / scan.name, quality)
 
     results: list[Result] = []
@@ -153,27 +181,38 @@ def contour(
             try:
                 if isinstance(loaded, InputError):
                     raise loaded
-                ct, target, reading = loaded
                 began = time.perf_counter()
                 done = delineate(
-                    ct,
+                    loaded.ct,
                     segmenters,
                     smooth=scan.series is not None,
                     position=scan.position,
                     sex=scan.sex,
-                    target=target,
+                    target=loaded.target,
                     force=options.force,
+                    template=template,
+                    patients=loaded.rois,
+                    unreadable=loaded.unreadable,
                 )
             except InputError as error:
                 results.append(_failure(scan, error))
                 continue
-            seconds = reading + time.perf_counter() - began
+            seconds = loaded.seconds + time.perf_counter() - began
             results += [future.result() for future in writing]
-            writing = [writer.submit(write, scan, ct, done, seconds)]
+            writing = [writer.submit(write, scan, loaded, done, seconds)]
         results += [future.result() for future in writing]
     if all(result.error for result in results):
         raise InputError(describe_failures(results))
     return sorted(results, key=lambda result: result.case)
+
+
+def _own_rois(scan: CaseSource) -> tuple[Sequence[Structure], Collection[str]]:
+    """The patient's ROIs, and the names of those that cannot be read. A damaged set must not stop the contouring."""
+    try:
+        return scan.structures(), scan.unreadable()
+    except InputError as error:
+        log.warning("%s: None of the patient's own ROIs is used. %s", scan.name, error)
+        return (), ()
 
 
 def _require_one_readable(scans: Sequence[CaseSource]) -> None:
@@ -202,7 +241,7 @@ def _failure(scan: CaseSource, error: InputError) -> Result:
 
 def _write(
     scan: CaseSource,
-    ct: Volume,
+    loaded: _Read,
     delineation: Delineation,
     folder: Path,
     options: Options,
@@ -211,7 +250,10 @@ def _write(
 ) -> Quality:
     from nnunet_pelvic.inference.quality_page import draw_quality_page
 
-    began, structures = time.perf_counter(), delineation.structures
+    began = time.perf_counter()
+    ct = loaded.ct
+    structures = tuple(s for s in delineation.structures if not (options.add and s.name in delineation.in_set))
+    label = load_template(options.template).label if options.template and not options.add else None
     with output_folder(folder, CONTENTS, inputs=scan.files(), overwrite=overwrite) as partial:
         if scan.series is None:
             fill_mask_folder(Case(scan.name, ct, structures, sex=scan.sex, position=scan.position), partial)
@@ -220,7 +262,10 @@ def _write(
                 partial / RTSTRUCT_FILE,
                 scan.series,
                 structures,
+                label=label,
                 keyholes=options.keyholes,
+                xor=options.xor,
+                into=empty_rois_for(structures, loaded.rois),
                 add_to=scan.structure_set_file() if options.add else None,
                 verify=options.verify,
             )

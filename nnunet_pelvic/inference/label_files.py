@@ -66,7 +66,8 @@ def as_delivered(
             table,
             name_some(uncut),
         )
-    return [replace(s, shape=done[s.name].mask, note=notes[s.name], ours=True) for s in structures]
+    model = f"{protocol.name}, through nnUNetv2_predict"  # its files say no more
+    return [replace(s, shape=done[s.name].mask, note=notes[s.name], ours=True, model=model) for s in structures]
 
 
 def _as_field(mask: Mask) -> Field | None:

@@ -24,7 +24,9 @@ def contour_on_slurm(
     """As `contour`, in jobs of up to `CASES_A_JOB` cases. They ask for a GPU unless the options' device is "cpu"."""
     source, output = source.absolute(), output.absolute()
     models = [model.absolute() for model in models]
-    options = replace(options, device=options.device or "cuda")  # so that no job falls back to a CPU unnoticed
+    options = replace(
+        options.checked(), device=options.device or "cuda"
+    )  # so that no job falls back to a CPU unnoticed
     logs = output / ".slurm"
     require_slurm(logs)
     load_models(models, options)  # so that a bad model fails here, and not in every job
@@ -43,7 +45,7 @@ def contour_on_slurm(
     results.sort(key=lambda result: result.case)
     for result in results:
         if result.quality:
-            log.info("%s", "\n  ".join([f"{result.case}: contoured", *result.quality.messages]))
+            log.info("%s", "\n  ".join([f"{result.case}: contoured", *result.quality.remarks]))
     return results
 
 

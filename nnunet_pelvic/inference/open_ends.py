@@ -1,7 +1,6 @@
 """Where a structure with an open end is cut. Past that, no training contour constrained the network."""
 
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +21,7 @@ from nnunet_pelvic.model.levels import (
 )
 from nnunet_pelvic.model.profile import Profile, StructureProfile
 from nnunet_pelvic.schema import Table
-from nnunet_pelvic.structures.names import plain
+from nnunet_pelvic.structures.names import PLANNING_AID, plain
 from nnunet_pelvic.structures.protocol import End, Protocol, StructureSpec
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,6 @@ log = logging.getLogger(__name__)
 PAST_TARGET_MM = 20.0
 PAST_TRAINING_MM = 20.0  # how far a target may draw an end past the longest training contour
 TARGET_KINDS = ("PTV", "CTV")  # the first that the patient has; a GTV alone says too little of what will be treated
-PLANNING_AID = re.compile("ring|shell|avoid")
 
 
 @dataclass(frozen=True, eq=False)

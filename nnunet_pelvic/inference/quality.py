@@ -32,6 +32,9 @@ class StructureQuality(Table):
     confidence: The DSC to expect. Without an `interval` it is not calibrated: it ranks, and is too high.
     interval: Where the DSC of four in five such contours lay, in patients that the model had not trained on.
     model: The digest of the model that drew it.
+    sources: The models' structures that a template has renamed to it, or derived it from.
+    derived: Whether a template has shaped it, or left it empty. Its confidence is then that of its weakest source.
+    notes: What else to know of such a structure.
     """
 
     confidence: float
@@ -41,6 +44,9 @@ class StructureQuality(Table):
     flags: tuple[Flag, ...]
     cuts: tuple[Cut, ...] = ()
     model: str = ""
+    sources: tuple[str, ...] = ()
+    derived: bool = False
+    notes: tuple[str, ...] = ()
 
 
 class Quality(Table):
@@ -53,6 +59,7 @@ class Quality(Table):
 
     format_version: Literal[1] = 1
     protocol: str
+    template: str | None = None
     folds: tuple[str, ...]
     confidence_from: ConfidenceSource
     seconds: float = 0.0
@@ -71,3 +78,9 @@ class Quality(Table):
     def messages(self) -> list[str]:
         own = [flag for structure in self.structures.values() for flag in structure.flags]
         return [flag.message for flag in (*self.flags, *own)]
+
+    @property
+    def remarks(self) -> list[str]:
+        """The messages, and what there is to know of derived structures."""
+        noted = {name: structure.notes for name, structure in self.structures.items() if structure.notes}
+        return [*self.messages, *(f"{name} ({' '.join(notes)})" for name, notes in noted.items())]

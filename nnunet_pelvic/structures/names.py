@@ -28,6 +28,7 @@ SIDE_WORDS: dict[Side, tuple[str, ...]] = {
 SIDE_LETTERS: dict[Side, tuple[str, ...]] = {"left": ("g",), "right": ("d", "dt", "des", "der")}
 SIDE_SUFFIX: dict[Side, str] = {"left": "_L", "right": "_R"}
 MEANINGFUL_MARKS = "~+"  # TG-263's partial structure, and a sum or margin
+PLANNING_AID = re.compile("ring|shell|avoid")  # in the plain name of what is named after a target, and is none
 WORD_BREAK = re.compile(r"[^\w~+]|_|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from nnunet_pelvic.case import Color, Sex, Structure
 from nnunet_pelvic.geometry.contours import Contours
@@ -38,6 +38,44 @@ _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else v
 Names = Annotated[tuple[str, ...], Field(max_length=MAX_NAMES), _Listed]
 
 
+def not_newer(data: Any, known: int) -> Any:
+    """This comes first, because a newer format's keys would otherwise be reported as misspelt."""
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > known:
+        raise ValueError(f"format_version is {version}, but this release reads {known}; upgrade nnunet-pelvic")
+    return data
+
+
+def writable_name(name: str) -> str:
+    if "\\" in name or not name.isprintable() or not plain(name):
+        raise ValueError(f"{name!r} needs a letter or digit, and DICOM allows no backslash or control character")
+    return name
+
+
+def _read_hex(color: Any) -> Any:
+    if not isinstance(color, str):
+        return color
+    if not re.fullmatch("#[0-9a-fA-F]{6}", color.strip()):
+        raise ValueError(f'{color!r} must be "#rrggbb" or [red, green, blue]')
+    return tuple(bytes.fromhex(color.strip()[1:]))
+
+
+def _check_color(color: Color) -> Color:
+    if not all(0 <= value <= 255 for value in color):
+        raise ValueError(f"{list(color)} must be three values from 0 to 255")
+    return color
+
+
+def _check_kind(kind: str) -> str:
+    if kind.upper() not in KINDS:
+        raise ValueError(f"{kind!r} must be one of {', '.join(KINDS)}")
+    return kind.upper()
+
+
+RoiColor = Annotated[Color, BeforeValidator(_read_hex), AfterValidator(_check_color)]
+RoiKind = Annotated[str, AfterValidator(_check_kind)]
+
+
 class StructureSpec(Table):
     """One ``[[structures]]`` table.
 
@@ -56,8 +94,8 @@ class StructureSpec(Table):
 
     name: str = Field(min_length=1, max_length=16)
     aliases: Names = ()
-    color: Color | None = None
-    kind: str = "ORGAN"
+    color: RoiColor | None = None
+    kind: RoiKind = "ORGAN"
     fma: PositiveInt | None = None
     union_of: Names = ()
     overlaps: Names = ()
@@ -77,32 +115,7 @@ class StructureSpec(Table):
     def _check_name(cls, name: str) -> str:
         if name.casefold() in RESERVED_NAMES:
             raise ValueError(f"nnU-Net reserves the name {name!r}; choose another")
-        if "\\" in name or not name.isprintable() or not plain(name):
-            raise ValueError(f"{name!r} needs a letter or digit, and DICOM allows no backslash or control character")
-        return name
-
-    @field_validator("color", mode="before")
-    @classmethod
-    def _read_hex(cls, color: Any) -> Any:
-        if not isinstance(color, str):
-            return color
-        if not re.fullmatch("#[0-9a-fA-F]{6}", color.strip()):
-            raise ValueError(f'{color!r} must be "#rrggbb" or [red, green, blue]')
-        return tuple(bytes.fromhex(color.strip()[1:]))
-
-    @field_validator("color")
-    @classmethod
-    def _check_color(cls, color: Color | None) -> Color | None:
-        if color and not all(0 <= value <= 255 for value in color):
-            raise ValueError(f"{list(color)} must be three values from 0 to 255")
-        return color
-
-    @field_validator("kind")
-    @classmethod
-    def _check_kind(cls, kind: str) -> str:
-        if kind.upper() not in KINDS:
-            raise ValueError(f"{kind!r} must be one of {', '.join(KINDS)}")
-        return kind.upper()
+        return writable_name(name)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -167,13 +180,7 @@ class Protocol(Table):
     @model_validator(mode="before")
     @classmethod
     def _check_version(cls, data: Any) -> Any:
-        """This comes first, because a newer format's keys would otherwise be reported as misspelt."""
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ValueError(
-                f"format_version is {version}, but this release reads {FORMAT_VERSION}; upgrade nnunet-pelvic"
-            )
-        return data
+        return not_newer(data, FORMAT_VERSION)
 
     @field_validator("structures")
     @classmethod

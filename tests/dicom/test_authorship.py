@@ -30,8 +30,9 @@ def write(case, file, *names, note="", **options):
 
 
 def unmark(file):
-    """Version 0.1 wrote the same, but for this attribute."""
+    """Version 0.1 wrote the same, but for this attribute and the label of a copy."""
     dataset = dcmread(file)
+    dataset.StructureSetLabel = "nnunet-pelvic"
     for roi in dataset.StructureSetROISequence:
         roi.pop("ROIGenerationDescription", None)
     dataset.save_as(file)

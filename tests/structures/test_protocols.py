@@ -1,7 +1,7 @@
 import pytest
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol, protocol_text
+from nnunet_pelvic.structures.loading import built_in_protocols, built_in_templates, load_protocol
 from nnunet_pelvic.structures.protocol import Protocol
 
 
@@ -116,7 +116,9 @@ def test_dropping_an_inner_union_keeps_its_parts_in_the_outer_one(load):
 
 
 def test_a_file_from_notepad_reads_the_same(load):
-    assert load(protocol_text("pelvis").replace("\n", "\r\n"), "utf-8-sig") == load_protocol("pelvis")
+    assert load(built_in_protocols()["pelvis"].read_text().replace("\n", "\r\n"), "utf-8-sig") == load_protocol(
+        "pelvis"
+    )
 
 
 def test_another_encoding_is_refused_by_name(load):
@@ -130,7 +132,10 @@ def test_an_unknown_protocol_lists_the_known_ones():
 
 
 def test_the_command_lists_every_protocol(cli):
-    assert [line.split()[0] for line in cli("protocols").out.splitlines()] == list(built_in_protocols())
+    assert [line.split()[0] for line in cli("protocols").out.splitlines()] == [
+        *built_in_protocols(),
+        *built_in_templates(),
+    ]
 
 
 def test_a_printed_protocol_loads(cli, load):

@@ -102,7 +102,7 @@ def _read(pair: Pair, aligner: Aligner) -> Sides:
 
         return as_delivered(source.structures(), source.path, with_ct, force=True)
 
-    sides = read_sides(pair, aligner.suffixes, aligner.naming, aligner.key, delivered)
+    sides = read_sides(pair, aligner.suffixes, aligner.naming, aligner.key, aligner.receiver, delivered)
     for note in sides.notes:
         if note.kind == kinds.BAD_PREDICTION:
             raise InputError(note.detail)
