@@ -9,6 +9,7 @@ from benchmarks.datasets import use_folders_in
 
 CPU_JOBS = [
     "startup",
+    "readers",
     "masks",
     "rtstruct",
     "convert",

@@ -3,14 +3,13 @@
 import bz2
 import math
 import os
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
-from isal import igzip
+from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
 BLOCK_BYTES = 2**22
@@ -95,7 +94,7 @@ def _decoded(file: BinaryIO, encoding: Encoding) -> Iterator[bytes]:
         stream: Any = file if encoding == "raw" else igzip.open(file) if encoding == "gzip" else bz2.open(file)  # noqa: SIM115
         yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
         return
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with either wrapper
+    inflater = isal_zlib.decompressobj(isal_zlib.MAX_WBITS | 32)  # with either wrapper
     while not inflater.eof:
         packed = inflater.unconsumed_tail or file.read(BLOCK_BYTES // 16)
         block = inflater.decompress(packed, BLOCK_BYTES)

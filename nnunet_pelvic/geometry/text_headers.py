@@ -1,7 +1,7 @@
 """The headers of NRRD and MetaImage files.
 
-SimpleITK is not asked to read them: it aborts the process on some paths, ignores units and checksums, and allocates
-whatever a header claims.
+No library reads them for us. SimpleITK aborts the process on some paths, and ignores units and MetaImage's checksum.
+It holds a CT in memory twice, as pynrrd does; ``benchmarks/readers.py`` measures that.
 """
 
 import re
