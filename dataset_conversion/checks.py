@@ -12,7 +12,7 @@ from nnunet_pelvic.structures.matching import oversized_unions
 from nnunet_pelvic.structures.names import organ_named
 from nnunet_pelvic.structures.protocol import Protocol, StructureSpec
 
-METAL_CC = 10.0  # in one piece: markers, seeds and most fillings are smaller, and a hip prosthesis is far larger
+PROSTHESIS_CC = 10.0  # in one piece: markers, seeds and most fillings are smaller, and a hip prosthesis is far larger
 
 WRONG_SIDE_MM = 15.0  # how far beyond the body's middle an organ must lie to count as misnamed
 SIDE_OF_AN_ORGAN = re.compile("atri|ventri|coronar|heart|liver|hepat|colon", re.IGNORECASE)  # and not of the body
@@ -20,7 +20,7 @@ SIDE_OF_AN_ORGAN = re.compile("atri|ventri|coronar|heart|liver|hepat|colon", re.
 SHORT_GAP_MM = 7.0
 LONG_GAP_MM = 20.0  # an organ that winds may well leave these slices and come back
 TAPERED = 0.25  # of the median section: a piece that ends this small has ended by itself
-BONE_HU = 130  # a section's mean, with its marrow
+SECTION_OF_BONE_HU = 130  # a section's mean, with its marrow
 JOINT_SHARE = 0.6
 
 COLLAPSE = 0.4  # of the section on the slice before
@@ -103,7 +103,7 @@ def _is_joint(mask: Mask, ct: Volume, below: int, above: int) -> bool:
     values = ct.array[mask.box]
     bone = min(values[index][mask.voxels[index]].mean() for index in (below, above))
     between = values[below + 1 : above, footprint].mean()
-    return bool(bone > BONE_HU and between < JOINT_SHARE * bone)
+    return bool(bone > SECTION_OF_BONE_HU and between < JOINT_SHARE * bone)
 
 
 def _dsc(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> float:
@@ -183,7 +183,7 @@ def _inner(voxels: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 def implant(ct: Volume) -> str | None:
     """A description of the largest piece of metal in the body, if it has the size of a prosthesis."""
-    piece = largest_metal(ct, METAL_CC)
+    piece = largest_metal(ct, PROSTHESIS_CC)
     if piece is None:
         return None
     x, _, z = piece.centre

@@ -17,10 +17,10 @@ from nnunet_pelvic.dataset_conversion.folder import (
     HELD_OUT,
     INVENTORY,
     as_contents,
+    json_if_whole,
     prune,
     read_info,
     read_inventory,
-    read_json,
     remove,
     remove_derived,
     written_files,
@@ -29,7 +29,7 @@ from nnunet_pelvic.dataset_conversion.layout import Entry, Layout, difference, l
 from nnunet_pelvic.dataset_conversion.roster import Member, recall, recall_elsewhere, save_roster
 from nnunet_pelvic.dataset_conversion.splits import wanted_for_test
 from nnunet_pelvic.dataset_conversion.staging import Record, Staging
-from nnunet_pelvic.dataset_conversion.summary import doubted_contours, report, write_key
+from nnunet_pelvic.dataset_conversion.summary import doubted_contours, report, write_pseudonym_key
 from nnunet_pelvic.errors import InputError, spoken
 from nnunet_pelvic.files import exclusive, output_folder
 from nnunet_pelvic.scratch import PARTIAL_PREFIX, clear_dead
@@ -149,7 +149,7 @@ def convert(
                         remove_derived(preprocessed)
                 info = layout.info if changed else read_info(folder) or layout.info  # format 1 keeps its digest
                 save_roster(layout.roster, keys, dataset_id)  # no pseudonym is published before it is on record
-                key = write_key(keys, f"{folder.name}-{info.digest[:8]}", layout, sources, left_out)
+                key = write_pseudonym_key(keys, f"{folder.name}-{info.digest[:8]}", layout, sources, left_out)
         if changed:
             _name_alike(dataset_id, folder.name)
         staging.keep_only(entry.record for entry in layout.cases.values())
@@ -187,7 +187,7 @@ def _existing(dataset_id: int, exports: list[Path], keys: Path) -> Path | None:
 
 def _is_ours(folder: Path, keys: Path) -> bool:
     """Whether a raw or preprocessed dataset comes from `convert`. Its description decides, unless that is lost."""
-    if read_json(folder / "dataset.json") is not None:
+    if json_if_whole(folder / "dataset.json") is not None:
         return read_info(folder) is not None
     has_inventory = (paths.root("nnUNet_raw") / folder.name / INVENTORY).exists()
     return has_inventory or any(key.name.startswith(f"{folder.name}-") for key in keys.glob("*.csv"))

@@ -3,7 +3,6 @@
 import glob
 import json
 import shutil
-import zlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from nnunet_pelvic.cohort.absence import CASE_FILE
-from nnunet_pelvic.cohort.mask_folder import LEGEND, MASKS
+from nnunet_pelvic.cohort.legend import LEGEND, MASKS, file_checksum
 from nnunet_pelvic.files import Contents, write_json
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
@@ -34,7 +33,7 @@ class Inventory(Table):
     issued: int
 
 
-def read_json(path: Path) -> Any:
+def json_if_whole(path: Path) -> Any:
     """A file's content, or None if it is absent or damaged."""
     try:
         return json.loads(path.read_bytes())
@@ -44,7 +43,7 @@ def read_json(path: Path) -> Any:
 
 def read_info(folder: Path) -> DatasetInfo | None:
     """None unless the folder has a ``dataset.json`` of ours."""
-    content = read_json(folder / "dataset.json")
+    content = json_if_whole(folder / "dataset.json")
     if not isinstance(content, dict) or KEY not in content:
         return None
     return DatasetInfo.from_dataset_json(content, folder / "dataset.json")
@@ -53,24 +52,23 @@ def read_info(folder: Path) -> DatasetInfo | None:
 def read_inventory(folder: Path) -> Inventory | None:
     """None if it is damaged, or the dataset has format 1."""
     try:
-        return Inventory.model_validate(read_json(folder / INVENTORY))
+        return Inventory.model_validate(json_if_whole(folder / INVENTORY))
     except ValidationError:
         return None
 
 
-def _checksum(file: Path) -> int | None:
-    return zlib.crc32(file.read_bytes()) if file.is_file() else None
-
-
 def write_inventory(folder: Path, issued: int) -> None:
-    files = {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(folder.rglob("*"))}
-    listed = {name: checksum for name, checksum in files.items() if checksum is not None}
-    write_json(folder / INVENTORY, Inventory(files=listed, issued=issued).model_dump())
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    checksums = {file.relative_to(folder).as_posix(): file_checksum(file) for file in files}
+    write_json(folder / INVENTORY, Inventory(files=checksums, issued=issued).model_dump())
 
 
 def first_damaged(folder: Path, inventory: Inventory) -> str | None:
     """A file that is missing, or no longer as it was written."""
-    return next((name for name, checksum in inventory.files.items() if _checksum(folder / name) != checksum), None)
+    for name, checksum in inventory.files.items():
+        if not (folder / name).is_file() or file_checksum(folder / name) != checksum:
+            return name
+    return None
 
 
 def written_files(folder: Path, pseudonyms: Collection[str]) -> list[str]:
@@ -83,7 +81,7 @@ def written_files(folder: Path, pseudonyms: Collection[str]) -> list[str]:
         for name in pseudonyms:
             names += [f"images{split}/{name}_0000.nii.gz" for split in ("Tr", "Ts")]
             names += [f"labels{split}/{name}.nii.gz" for split in ("Tr", "Ts")]
-            legend = read_json(folder / HELD_OUT / name / LEGEND) or {}
+            legend = json_if_whole(folder / HELD_OUT / name / LEGEND) or {}
             masks = (f"{MASKS}/{stem}.nii.gz" for stem in legend.get("masks", ()))
             names += [f"{HELD_OUT}/{name}/{file}" for file in ("ct.nii.gz", "dose.nii.gz", LEGEND, CASE_FILE, *masks)]
     there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
@@ -99,7 +97,7 @@ def remove_derived(preprocessed: Path) -> None:
     """Remove what planning and preprocessing made, and leave whatever else the user keeps there."""
     for entry in list(preprocessed.iterdir()):
         named = any(map(entry.match, DERIVED))
-        content = read_json(entry) if entry.suffix == ".json" and entry.is_file() else None
+        content = json_if_whole(entry) if entry.suffix == ".json" and entry.is_file() else None
         plans = isinstance(content, dict) and "plans_name" in content
         data = any(entry.glob("case_*.pkl"))
         if plans or data or (named and entry.suffix in ("", ".json", ".lock")):

@@ -18,9 +18,9 @@ from nnunet_pelvic.dataset_conversion.audit import Verdict
 from nnunet_pelvic.dataset_conversion.folder import (
     HELD_OUT,
     first_damaged,
+    json_if_whole,
     read_info,
     read_inventory,
-    read_json,
     write_inventory,
     written_files,
 )
@@ -182,13 +182,13 @@ def difference(layout: Layout, folder: Path, staging: Staging) -> str | None:
     damaged = first_damaged(folder, inventory)
     if damaged:
         return f"its {damaged} is missing, damaged or changed"
-    return None if all(read_json(folder / name) == text for name, text in layout.documents().items()) else DIFFERS
+    return None if all(json_if_whole(folder / name) == text for name, text in layout.documents().items()) else DIFFERS
 
 
 def _difference_from_format_1(layout: Layout, folder: Path, staging: Staging) -> str | None:
     """It has no checksums, so its images are read. If it is the same it stays as it is, and its models still match."""
     old, new = read_info(folder), layout.info
-    if old is None or old.format_version != 1 or read_json(folder / "splits_final.json") != layout.folds:
+    if old is None or old.format_version != 1 or json_if_whole(folder / "splits_final.json") != layout.folds:
         return DIFFERS
     cases = {name: info.model_copy(update={"scan": None, "sex": None}) for name, info in new.cases.items()}
     if (old.protocol, old.codes, old.cases) != (new.protocol, new.codes, cases):

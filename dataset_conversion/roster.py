@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.cohort_table import Split
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.dataset_conversion.folder import read_info, read_inventory, read_json
+from nnunet_pelvic.dataset_conversion.folder import json_if_whole, read_info, read_inventory
 from nnunet_pelvic.dataset_conversion.staging import Record, digest
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import private_file
@@ -180,7 +180,7 @@ def _in_dataset(folder: Path, known: Mapping[str, Member]) -> dict[str, Member]:
     unread = [name for name in images if not scans[name]]
     for name, scan in each(lambda name: scan_digest(read_volume(images[name])), unread, "Recognising scans"):
         scans[name] = scan if isinstance(scan, str) else ""
-    splits = read_json(folder / "splits_final.json") or []
+    splits = json_if_whole(folder / "splits_final.json") or []
     folds = {name: number for number, fold in enumerate(splits) for name in fold["val"]}
     found = {}
     for name, file in images.items():

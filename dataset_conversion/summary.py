@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 KEY_COLUMNS = ("pseudonym", "split", "fold", "case", "source", "unknown", "notes", "absent", "doubted", "scan")
 
 
-def write_key(keys: Path, stem: str, layout: Layout, exports: Mapping[CaseSource, Path], left_out: list[str]) -> Path:
+def write_pseudonym_key(
+    keys: Path, stem: str, layout: Layout, exports: Mapping[CaseSource, Path], left_out: list[str]
+) -> Path:
     """Write the key under a name that no other key has, unless this very one is there."""
     infos = layout.info.cases | layout.info.held_out
     rows: list[dict[str, object]] = []

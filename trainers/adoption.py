@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.model.plans import CONFIGURATION, PLANS_FILE, Architecture, Origin, Plans, read_json
+from nnunet_pelvic.model.plans import CONFIGURATION, PLANS_FILE, Architecture, Plans, PlansOrigin, read_json
 from nnunet_pelvic.model.provenance import DATASET_FILE
 from nnunet_pelvic.model.recipe import PLANS_VERSION, ResolvedRecipe, resolve
 from nnunet_pelvic.networks.architecture import CLASSES, describe
@@ -47,11 +47,11 @@ def recipe_for(plans: Plans, info: DatasetInfo, network: Network) -> ResolvedRec
     return resolve(recipe.model_copy(update={"network": network}), plans.ours.size, plans.ours.format_version)
 
 
-def _first_origin(model: Path, info: DatasetInfo) -> Origin:
+def _first_origin(model: Path, info: DatasetInfo) -> PlansOrigin:
     """For plans from one of nnU-Net's own planners. A model that was begun with them keeps its format."""
     is_begun = any(model.glob("fold_*/*.pth"))
     version = Plans.read(model / PLANS_FILE).ours.format_version if is_begun else PLANS_VERSION
-    return Origin.model_validate({"format_version": version, "digest": info.digest, "size": "paper"})
+    return PlansOrigin.model_validate({"format_version": version, "digest": info.digest, "size": "paper"})
 
 
 def _warn_of_other_network(plans: Plans, info: DatasetInfo, network: Network) -> None:

@@ -12,7 +12,6 @@ ComparedProtocol = Annotated[
 ComparedTemplate = Annotated[
     str | None, Option("-t", "--template", help="Compare what this template makes of both sides: a name or a file.")
 ]
-CohortTable = Annotated[Path | None, Option("--cohort", help="A CSV that says which organs each patient lacks.")]
 Names = Annotated[list[str] | None, Option("--name", help="What to call a model; one for each prediction.")]
 Suffixes = Annotated[
     list[str] | None, Option("--suffix", help="The predicted ROIs are those that end in this, such as _DL. Repeatable.")

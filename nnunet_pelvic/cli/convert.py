@@ -3,11 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.options import PROTOCOL_HELP, DatasetId, Overwrite, SeriesChoice, StructureSetChoice
+from nnunet_pelvic.cli.options import PROTOCOL_HELP, CohortTable, DatasetId, Overwrite, SeriesChoice, StructureSetChoice
 
-CohortTable = Annotated[
-    Path | None, Option("--cohort", help="A CSV table of patients: case, and any of sex, absent, split and keep.")
-]
 Keep = Annotated[
     list[str] | None,
     Option("--keep", metavar="[CASE:]WHAT", help="Overrule a kind of doubt, a structure's or a case's. Repeatable."),

@@ -6,7 +6,6 @@ from typer import Argument, Option
 
 from nnunet_pelvic.cli.comparing import (
     Aliases,
-    CohortTable,
     ComparedProtocol,
     ComparedTemplate,
     Names,
@@ -14,7 +13,7 @@ from nnunet_pelvic.cli.comparing import (
     Suffixes,
     parse_aliases,
 )
-from nnunet_pelvic.cli.options import Overwrite, PlanChoice, StructureSetChoice
+from nnunet_pelvic.cli.options import CohortTable, Overwrite, PlanChoice, StructureSetChoice
 from nnunet_pelvic.errors import InputError, name_some
 
 

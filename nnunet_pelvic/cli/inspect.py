@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.convert import CohortTable, Keep
-from nnunet_pelvic.cli.options import OptionalProtocol, Overwrite, SeriesChoice, StructureSetChoice
+from nnunet_pelvic.cli.convert import Keep
+from nnunet_pelvic.cli.options import CohortTable, OptionalProtocol, Overwrite, SeriesChoice, StructureSetChoice
 
 
 def command(

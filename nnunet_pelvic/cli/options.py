@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -11,6 +12,9 @@ OptionalProtocol = Annotated[str | None, Option("-p", "--protocol", help=PROTOCO
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
 Verify = Annotated[bool, Option("--verify", help="Read the RTSTRUCT back through rt-utils, and compare.")]
 Keyholes = Annotated[bool, Option("--keyholes", help="Join holes to their outer contour instead of nesting them.")]
+CohortTable = Annotated[
+    Path | None, Option("--cohort", help="A CSV table of patients: case, and any of sex, absent, split and keep.")
+]
 SeriesChoice = Annotated[
     str | None, Option("--series", help="Of several CTs, the one with this description, number or UID.")
 ]

@@ -5,7 +5,6 @@ from typer import Argument, Option
 
 from nnunet_pelvic.cli.comparing import (
     Aliases,
-    CohortTable,
     ComparedProtocol,
     ComparedTemplate,
     Names,
@@ -13,7 +12,7 @@ from nnunet_pelvic.cli.comparing import (
     Suffixes,
     parse_aliases,
 )
-from nnunet_pelvic.cli.options import Overwrite, StructureSetChoice
+from nnunet_pelvic.cli.options import CohortTable, Overwrite, StructureSetChoice
 from nnunet_pelvic.errors import InputError, name_some
 
 

@@ -1,20 +1,18 @@
 """Which structures a case lacks, as against those that nobody contoured."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.cohort_table import Statement
-from nnunet_pelvic.cohort.label_file import find_table
+from nnunet_pelvic.cohort.label_file import find_table, label_file_dataset
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.image_files import image_stem
 from nnunet_pelvic.schema import Table
-from nnunet_pelvic.structures.dataset_info import KEY, CaseInfo, DatasetInfo
+from nnunet_pelvic.structures.dataset_info import CaseInfo
 from nnunet_pelvic.structures.matching import absent_structures, match_name
 from nnunet_pelvic.structures.names import vocabulary
 from nnunet_pelvic.structures.protocol import Protocol
@@ -32,22 +30,15 @@ class CaseFile(Table):
 
 def recorded_case(source: CaseSource) -> CaseInfo | None:
     """What `convert` recorded, if this is one of a dataset's label files or held-out mask folders."""
-    labels = source.path.is_file() and source.path.absolute().parent.name in REFERENCE_LABELS
-    file = find_table(source.path) if labels else source.path / CASE_FILE
-    if file is None or not file.is_file():
-        return None
+    is_reference = source.path.is_file() and source.path.absolute().parent.name in REFERENCE_LABELS
+    if is_reference and find_table(source.path):
+        dataset = label_file_dataset(source.path)
+        return (dataset.cases | dataset.held_out).get(image_stem(source.path) or "") if dataset else None
+    file = source.path / CASE_FILE
     try:
-        return _in_dataset(file, source.path) if labels else CaseFile.model_validate_json(file.read_bytes()).case
-    except (ValidationError, ValueError) as error:
+        return CaseFile.model_validate_json(file.read_bytes()).case if file.is_file() else None
+    except ValidationError as error:
         raise InputError(f"{file} is damaged or comes from a newer release. Restore it, or upgrade.") from error
-
-
-def _in_dataset(table: Path, labels: Path) -> CaseInfo | None:
-    content = json.loads(table.read_bytes())
-    if KEY not in content:
-        return None
-    info = DatasetInfo.from_dataset_json(content, table)
-    return (info.cases | info.held_out).get(image_stem(labels) or "")
 
 
 def lacking(

@@ -125,7 +125,8 @@ def cases_named(name: str, cases: Sequence[CaseSource]) -> list[CaseSource]:
     if not wanted:
         return []
     for label in (lambda case: case.name, lambda case: case.patient_key):
-        if found := [case for case in cases if _comparable(label(case)) == wanted]:
+        found = [case for case in cases if _comparable(label(case)) == wanted]
+        if found:
             return found
     if not wanted.isdigit():
         return []

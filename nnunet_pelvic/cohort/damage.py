@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
-from nnunet_pelvic.cohort.tree import Place
+from nnunet_pelvic.cohort.tree import FolderNames
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.index import Header
 from nnunet_pelvic.dicom.scan import Scan
@@ -15,7 +15,7 @@ NAMES_COMPARED = 8
 
 
 def blame_damage(
-    damaged: list[Header], others: list[Path], scans: list[Scan], area: Callable[[Header], Place]
+    damaged: list[Header], others: list[Path], scans: list[Scan], area: Callable[[Header], FolderNames]
 ) -> list[str]:
     """Record each damaged file on the scans that would lack it, and describe those that no scan would.
 

@@ -10,7 +10,7 @@ from nnunet_pelvic.case import Sex, Structure
 from nnunet_pelvic.cohort.link import Linker, common_place, group_by
 from nnunet_pelvic.cohort.names import Found, patient_folder
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.cohort.tree import Place, Tree
+from nnunet_pelvic.cohort.tree import FolderNames, Tree
 from nnunet_pelvic.dicom.index import Header, read_header
 from nnunet_pelvic.dicom.scan import Choice, Scan
 from nnunet_pelvic.errors import InputError
@@ -74,7 +74,7 @@ def _patient_key(header: Header) -> str:
     return (header.study or str(header.file.parent) if anonymous else header.patient_id).casefold()
 
 
-def _patients(scans: list[Scan], linker: Linker) -> defaultdict[Place, set[str]]:
+def _patients(scans: list[Scan], linker: Linker) -> defaultdict[FolderNames, set[str]]:
     """Whose files each folder holds, however deep. A few stray slices beside a whole CT do not count."""
     patients = defaultdict(set)
     for neighbours in group_by(scans, lambda scan: linker.place(scan.header)).values():
@@ -115,7 +115,7 @@ def _scan_of(given: Header, scans: list[Scan]) -> Scan:
     return scan
 
 
-def _found(scan: Scan, linker: Linker, patients: dict[Place, set[str]]) -> Found:
+def _found(scan: Scan, linker: Linker, patients: dict[FolderNames, set[str]]) -> Found:
     header, key = scan.header, _patient_key(scan.header)
     home, place = linker.place(header), common_place(map(linker.place, scan.files))
     if patients[place] != {key}:  # as where CTs and structure sets are exported into two trees

@@ -9,7 +9,7 @@ import numpy as np
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.legend import read_legend
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.image_files import image_stem, read_header, read_volume, write_volume
+from nnunet_pelvic.geometry.image_files import image_stem, read_image_header, read_volume, write_volume
 from nnunet_pelvic.geometry.volume import Volume
 
 UNITS_A_GRAY = {"gy": 1, "cgy": 100}
@@ -95,7 +95,7 @@ def _above_prescription(dose: Volume, structures: Iterable[Structure]) -> str | 
 
 def _stated_unit(path: Path, peak: float) -> str | None:
     """The unit that the file's name or header gives, or Gy if this program wrote it."""
-    texts = read_header(path).texts
+    texts = read_image_header(path).texts
     if texts.get("description") == _description(peak):
         return "gy"
     name = (image_stem(path) or "").lower()

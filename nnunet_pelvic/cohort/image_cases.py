@@ -13,7 +13,7 @@ from nnunet_pelvic.cohort.names import PART, Found
 from nnunet_pelvic.cohort.tree import Tree
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.hounsfield import why_not_hounsfield
-from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_header, read_volume
+from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_image_header, read_volume
 
 MASK_FOLDERS = (MASKS, "segmentations", "structures")
 CHANNEL = re.compile(r"_0000$")  # nnU-Net's mark of a case's first image
@@ -106,7 +106,7 @@ def _in_other_formats(files: list[Path], *, pictures: bool) -> list[Path]:
     for file in files:
         if file.suffix.lower() in (".mhd", ".nhdr"):
             with suppress(InputError):  # its case reports it
-                read.add(read_header(file).data_file)
+                read.add(read_image_header(file).data_file)
     others = [file for file in files if not image_stem(file) and file not in read]
     suspects = [file for file in others if OTHER_FORMATS.search(file.name) or (pictures and PICTURES.search(file.name))]
     return [file for file in suspects if not _is_dicom(file)]
@@ -173,7 +173,7 @@ def _bare(file: Path, tree: Tree) -> Found:
 
 def _may_be_scan(file: Path) -> bool:
     """From the header: no CT's values fit into single bytes."""
-    header = read_header(file)
+    header = read_image_header(file)
     return (header.dtype.itemsize > 1 or header.intercept != 0) and not segments_of(file)
 
 

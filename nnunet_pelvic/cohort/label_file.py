@@ -83,10 +83,15 @@ def read_label_file(path: Path) -> tuple[Structure, ...]:
         raise InputError(f"{path} does not fit {table}. {error}") from error
 
 
-def label_file_protocol(path: Path) -> Protocol | None:
-    """The protocol of the model that made a label file; None for a stock nnU-Net model."""
+def label_file_dataset(path: Path) -> DatasetInfo | None:
+    """The dataset whose codes a label file holds; None for a stock nnU-Net model's."""
     table, content = _read_table(path)
-    return DatasetInfo.from_dataset_json(content, table).protocol if KEY in content else None
+    return DatasetInfo.from_dataset_json(content, table) if KEY in content else None
+
+
+def label_file_protocol(path: Path) -> Protocol | None:
+    dataset = label_file_dataset(path)
+    return dataset.protocol if dataset else None
 
 
 def _read_table(path: Path) -> tuple[Path, dict[str, Any]]:

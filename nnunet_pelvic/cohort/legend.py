@@ -14,6 +14,7 @@ from nnunet_pelvic.geometry.volume import Mask
 
 LEGEND = "structures.json"
 MASKS = "masks"
+QUALITY_FILE = "quality.json"  # what `contour` writes beside its contours
 FORMAT_VERSION = 1
 MAX_BYTES = 2**24
 STRUCTURE_KEYS = {"name": str, "color": list, "kind": str, "fma": int, "note": str, "ours": bool, "original_name": str}
@@ -43,14 +44,14 @@ class Legend:
         """Whether a file of `folder` is still as this program wrote it."""
         name = file.relative_to(folder).as_posix()
         if self.checksums is not None:
-            return name in self.checksums and self.checksums[name] == _checksum(file)
+            return name in self.checksums and self.checksums[name] == file_checksum(file)
         if name not in ("ct.nii.gz", "dose.nii.gz", *(f"{MASKS}/{stem}.nii.gz" for stem in self.masks)):
             return False
         with file.open("rb") as stream:
             return stream.read(len(GZIP_START)) == GZIP_START
 
 
-def _checksum(file: Path) -> int:
+def file_checksum(file: Path) -> int:
     checksum = 0
     with file.open("rb") as stream:
         for block in iter(lambda: stream.read(2**20), b""):
@@ -69,7 +70,7 @@ def read_legend(folder: Path) -> Legend:
         if content["format_version"] > FORMAT_VERSION:
             raise InputError(f"{file} comes from a newer release. Upgrade nnunet-pelvic.")
         # Release 0.1 marked what `contour` had drawn only by the quality file beside it.
-        contoured = "checksums" not in content and (folder / "quality.json").is_file()
+        contoured = "checksums" not in content and (folder / QUALITY_FILE).is_file()
         return Legend(
             masks={stem: _attributes({"ours": contoured, **entry}) for stem, entry in content["masks"].items()},
             checksums=content.get("checksums"),
@@ -114,6 +115,6 @@ def write_legend(case: Case, stems: list[str], images: list[Path], folder: Path)
             stem: {key: getattr(structure, key) for key in STRUCTURE_KEYS}
             for stem, structure in zip(stems, case.structures, strict=True)
         },
-        "checksums": {file.relative_to(folder).as_posix(): _checksum(file) for file in images},
+        "checksums": {file.relative_to(folder).as_posix(): file_checksum(file) for file in images},
     }
     write_json(folder / LEGEND, content)

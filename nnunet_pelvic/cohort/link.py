@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nnunet_pelvic.cohort.damage import blame_damage
-from nnunet_pelvic.cohort.tree import Place, Tree
+from nnunet_pelvic.cohort.tree import FolderNames, Tree
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.index import OTHER_SCANS, Header
 from nnunet_pelvic.dicom.placement import lies_on_slices, refers_to
@@ -28,7 +28,7 @@ def group_by(things: Iterable[T], key: Callable[[T], K]) -> defaultdict[K, list[
     return groups
 
 
-def common_place(places: Iterable[Place]) -> Place:
+def common_place(places: Iterable[FolderNames]) -> FolderNames:
     levels = takewhile(lambda names: len(set(names)) == 1, zip(*set(places), strict=False))
     return tuple(names[0] for names in levels)
 
@@ -62,10 +62,10 @@ class Linker:
         self._link_doses()
         self._note_other_scans()
 
-    def place(self, header: Header) -> Place:
+    def place(self, header: Header) -> FolderNames:
         return self.tree.places[header.file.parent]
 
-    def _area(self, header: Header) -> Place:
+    def _area(self, header: Header) -> FolderNames:
         """The top folder that a file is under, which in a tidy cohort is its patient's."""
         return self.place(header)[: self._depth]
 

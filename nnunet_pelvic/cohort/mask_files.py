@@ -7,7 +7,7 @@ import numpy as np
 
 from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.image_files import read_as_stored, read_header, read_layers
+from nnunet_pelvic.geometry.image_files import read_as_stored, read_image_header, read_layers
 from nnunet_pelvic.geometry.volume import Mask
 
 SEGMENT_KEY = re.compile(r"Segment(\d+)_(\w+)")
@@ -33,7 +33,7 @@ def segments_of(file: Path) -> list[dict[str, str]]:
     """What the header says of each of Slicer's segments; nothing for any other file."""
     segments: dict[int, dict[str, str]] = {}
     if file.suffix.lower() in (".nrrd", ".nhdr"):
-        for key, value in read_header(file).texts.items():
+        for key, value in read_image_header(file).texts.items():
             match = SEGMENT_KEY.fullmatch(key)
             if match:
                 segments.setdefault(int(match[1]), {})[match[2]] = value

@@ -17,7 +17,7 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import Contents, has_keys, output_folder
 from nnunet_pelvic.geometry.belonging import require_on_scan
 from nnunet_pelvic.geometry.grid import Grid
-from nnunet_pelvic.geometry.image_files import image_stem, read_grid, read_header, read_volume, write_volume
+from nnunet_pelvic.geometry.image_files import image_stem, read_grid, read_image_header, read_volume, write_volume
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.work import every
 
@@ -125,7 +125,7 @@ class ImageCase(CaseSource):
         for image in images:
             if image.suffix.lower() in (".mhd", ".nhdr"):
                 with suppress(InputError):
-                    files.append(read_header(image).data_file)
+                    files.append(read_image_header(image).data_file)
         return [file for file in files if file.is_file()]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnunet_pelvic.cohort.source import CaseSource
-from nnunet_pelvic.cohort.tree import Place
+from nnunet_pelvic.cohort.tree import FolderNames
 
 MAX_NAME_BYTES = 120
 # Folders that sort patients, or one patient's files, and so say nothing about whose they are.
@@ -81,7 +81,7 @@ def name_cases(found: list[Found]) -> list[CaseSource]:
     return sorted((item.case for item in found), key=lambda case: case.name)
 
 
-def patient_folder(place: Place, first: int, patient_id: str = "") -> int:
+def patient_folder(place: FolderNames, first: int, patient_id: str = "") -> int:
     """Which of ``place[first:]``, all of which hold this patient alone, is the patient's folder.
 
     Among several patients it is the highest. If the folder that the user gave holds no other patient, it may be the

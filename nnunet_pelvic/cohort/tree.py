@@ -19,7 +19,7 @@ MAX_ZIP_DEPTH = 64
 MAX_ZIP_RATIO = 200  # beyond RATIO_FROM_BYTES; CT shrinks 2 to 20 times
 RATIO_FROM_BYTES = 2**31
 
-Place = tuple[str, ...]
+FolderNames = tuple[str, ...]
 
 
 @dataclass(eq=False)
@@ -33,13 +33,13 @@ class Tree:
     """
 
     folders: dict[Path, list[Path]] = field(default_factory=dict)
-    places: dict[Path, Place] = field(default_factory=dict)
+    places: dict[Path, FolderNames] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     _seen: set[Path] = field(default_factory=set)
     _bytes: int = 0
     _files: int = 0
 
-    def add_folder(self, folder: Path, place: Place, *, nesting: int = 0, deep: bool = True) -> None:
+    def add_folder(self, folder: Path, place: FolderNames, *, nesting: int = 0, deep: bool = True) -> None:
         """Hidden entries are passed over. Links are followed, and each folder is visited once."""
         real = folder.resolve()
         if real in self._seen:
@@ -64,7 +64,7 @@ class Tree:
             except OSError as error:
                 self.problems.append(f"{path} cannot be opened ({error.strerror}), and is left out.")
 
-    def add_zip(self, file: Path, place: Place, *, nesting: int = 0) -> None:
+    def add_zip(self, file: Path, place: FolderNames, *, nesting: int = 0) -> None:
         if nesting >= MAX_ZIP_NESTING:
             raise InputError(f"{file} is past the limit of {MAX_ZIP_NESTING} zips inside each other. Unpack it first.")
         held = ExitStack()

@@ -69,13 +69,15 @@ class CtSeries:
     def from_files(cls, files: Iterable[Path]) -> Self:
         """The series that these files make up. Use `cohort.find.find_cases` on a folder that may hold others."""
         headers = [(file, read_header(file)) for file in files]
-        if strangers := [file for file, header in headers if header is None or header.kind not in ("CT", "")]:
+        strangers = [file for file, header in headers if header is None or header.kind not in ("CT", "")]
+        if strangers:
             raise InputError(f"{strangers[0]} is not a CT slice. Give the files of one CT series.")
         sound = [header for _, header in headers if header and not header.damage]
         broken = tuple(header for _, header in headers if header and header.damage)
         if broken and not sound:
             raise broken[0].error()
-        if (count := len({header.series for header in sound})) != 1:
+        count = len({header.series for header in sound})
+        if count != 1:
             raise InputError(f"The files belong to {count} CT series. Give the files of one.")
         return cls(sound, broken)
 

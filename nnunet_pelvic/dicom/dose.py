@@ -25,7 +25,7 @@ ASSUMPTION = (
 )
 NO_FIELD = -1  # stands for the beams of a fraction group that lists none
 
-Field = tuple[int, int]  # a fraction group's number, and the number of a beam or application setup in it
+PlanField = tuple[int, int]  # a fraction group's number, and the number of a beam or application setup in it
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class _File:
     summation: str
     plans: frozenset[str]
     groups: frozenset[int]
-    fields: frozenset[Field]
+    fields: frozenset[PlanField]
     obstacle: str | None
     foreign: bool
     other_planes: tuple["_File", ...] = ()
@@ -183,7 +183,7 @@ def _fields(group: Dataset) -> set[int]:
     return {int(field) for field in found if field is not None}
 
 
-def _planned(path: Path) -> frozenset[Field]:
+def _planned(path: Path) -> frozenset[PlanField]:
     """The fields of an RTPLAN that deliver dose."""
     with reading(path):
         plan = open_dicom(path)
@@ -195,7 +195,7 @@ def _planned(path: Path) -> frozenset[Field]:
         return fields or frozenset((key, NO_FIELD) for key in groups or [1])
 
 
-def _delivered(dose: _File, planned: frozenset[Field]) -> frozenset[Field]:
+def _delivered(dose: _File, planned: frozenset[PlanField]) -> frozenset[PlanField]:
     """The fields whose dose a file says it holds."""
     if dose.summation != "FRACTION":
         return dose.fields
@@ -203,9 +203,9 @@ def _delivered(dose: _File, planned: frozenset[Field]) -> frozenset[Field]:
     return frozenset(field for field in planned if field[0] in dose.groups or (not dose.groups and len(groups) == 1))
 
 
-def _sum_of_parts(parts: list[_File], planned: frozenset[Field]) -> Volume:
+def _sum_of_parts(parts: list[_File], planned: frozenset[PlanField]) -> Volume:
     total: Volume | None = None
-    summed: dict[frozenset[Field], str] = {}
+    summed: dict[frozenset[PlanField], str] = {}
     for part in sorted(parts, key=lambda part: (PARTS.index(part.summation), -len(_delivered(part, planned)))):
         fields = _delivered(part, planned)
         included = bool(fields) and any(fields <= larger for larger in summed)

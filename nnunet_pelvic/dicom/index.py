@@ -96,7 +96,8 @@ def read_header(file: Path) -> Header | None:
     header = Header(file)
     try:
         with file.open("rb") as stream:
-            if not is_dicom(start := stream.read(PREAMBLE + 4)):
+            start = stream.read(PREAMBLE + 4)
+            if not is_dicom(start):
                 return None
             try:
                 dataset = _parse(stream, ROI_CONTOURS.__eq__)

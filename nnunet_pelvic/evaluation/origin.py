@@ -9,7 +9,7 @@ from typing import Any
 
 from nnunet_pelvic.cohort.absence import REFERENCE_LABELS
 from nnunet_pelvic.cohort.label_file import LabelCase, find_table
-from nnunet_pelvic.cohort.mask_folder import MASKS
+from nnunet_pelvic.cohort.legend import MASKS, QUALITY_FILE
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dicom.structure_set_header import PRODUCT
 from nnunet_pelvic.errors import InputError
@@ -19,7 +19,6 @@ from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol
 from nnunet_pelvic.structures.matching import match_name
 from nnunet_pelvic.structures.protocol import Protocol
 
-QUALITY_FILE = "quality.json"
 PREDICTION_RECORD = "predict_from_raw_data_args.json"  # nnUNetv2_predict leaves it with its output
 # nnU-Net's folders in which each patient was predicted by the fold that did not train on them.
 VALIDATION = re.compile(r".*/(fold_\d+/validation|crossval_results_folds_[\d_]+(/postprocessed)?)")

@@ -11,10 +11,10 @@ SAMPLED = (24, 96, 96)  # slices, rows and columns, at the least
 RING = (0.8, 0.95)  # of the way from the middle of a slice to its edge: around the patient, inside the field of view
 
 PADDING_BELOW_HU = -1300
-AIR_HU = (-1100, -850)
+AIR_BAND_HU = (-1100, -850)
 AIR_BELOW_HU = -700
 MATTER_ABOVE_HU = -550
-FAT_HU = -150  # the least of any soft tissue
+LEAST_FAT_HU = -150  # the least of any soft tissue
 SOFT_TISSUE_HU = (-200, 150)
 BONE_HU = (450, 800)
 DENSE_BONE_HU = (850, 1150)  # where soft tissue lies if the intercept is missing
@@ -104,10 +104,10 @@ def _misplaced_air(sample: NDArray) -> float | None:
         return None
     level = float(np.median(light))
     background = _count(light, (level - 30, level + 30))
-    air = _count(light, AIR_HU)
+    air = _count(light, AIR_BAND_HU)
     if background < 0.5 * light.size or air > 0.1 * background:
         return None
-    fades_into_skin = _count(light, (level + 30, AIR_HU[0])) > air  # padding ends abruptly
+    fades_into_skin = _count(light, (level + 30, AIR_BAND_HU[0])) > air  # padding ends abruptly
     if level < PADDING_BELOW_HU and not fades_into_skin:
         return None
     return level
@@ -141,11 +141,11 @@ def _why_not_a_crop(values: NDArray) -> str | None:
     is_organ = _count(values, ORGANS_HU) > 0.75 * values.size
     if not has_fat and not is_organ:
         return f"{span}, with neither air nor fat, as those of an MR, a PET or a windowed picture do"
-    if _count(values, (METAL_ABOVE_HU, np.inf)) > max(0.02 * values.size, _count(values, (-np.inf, FAT_HU / 2))):
+    if _count(values, (METAL_ABOVE_HU, np.inf)) > max(0.02 * values.size, _count(values, (-np.inf, LEAST_FAT_HU / 2))):
         return f"{span}, with no air and much that is denser than any bone, as those of a PET or an MR do"
     if _is_clipped(values, lowest):
         return f"its values are cut off at {lowest:g}, as by a display window"
     floor = np.quantile(values, 0.05)
-    if floor < FAT_HU and _count(values, (floor - 20, floor + 20)) > 0.15 * values.size:
+    if floor < LEAST_FAT_HU and _count(values, (floor - 20, floor + 20)) > 0.15 * values.size:
         return f"its background lies at {floor:.0f}, not at -1000, as after a display window or a wrong scale"
     return None

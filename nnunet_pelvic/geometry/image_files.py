@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,7 +46,7 @@ def _reading(path: Path) -> Iterator[None]:
             yield
     except MemoryError as error:
         raise InputError(f"{path} does not fit into the memory that is free. Crop it, or free some.") from error
-    except (ValueError, LookupError, OverflowError, EOFError, OSError, IsalError, zlib.error) as error:  # type: ignore[misc]
+    except (ValueError, LookupError, OverflowError, EOFError, OSError, IsalError) as error:  # type: ignore[misc]
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         if isinstance(error, EOFError):
             cause = "it is cut short"
@@ -56,7 +55,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read: {cause}. Export it again as NIfTI, NRRD or MHA.") from error
 
 
-def read_header(path: Path) -> StoredImage:
+def read_image_header(path: Path) -> StoredImage:
     suffix = _suffix(path)
     with _reading(path):
         if suffix is None:
@@ -87,12 +86,12 @@ def _stored_grid(header: StoredImage, path: Path) -> Grid:
 
 def read_grid(path: Path) -> Grid:
     """The canonical grid, from the header alone."""
-    return _stored_grid(read_header(path), path).reoriented()
+    return _stored_grid(read_image_header(path), path).reoriented()
 
 
 def read_layers(path: Path) -> list[Volume]:
     """Each of the volumes that a file holds, in the canonical orientation."""
-    header = read_header(path)
+    header = read_image_header(path)
     grid = _stored_grid(header, path)
     with _reading(path):
         if math.prod(header.sizes) > MAX_VOXELS:
@@ -102,7 +101,7 @@ def read_layers(path: Path) -> list[Volume]:
 
 def read_as_stored(path: Path) -> Volume:
     """A 3D image in the orientation of its file."""
-    header = read_header(path)
+    header = read_image_header(path)
     grid = _stored_grid(header, path)
     if header.layers != 1:
         raise InputError(f"{path} holds {header.layers} volumes or channels, not one. Save each as a file of its own.")
@@ -156,7 +155,7 @@ def _write_with_itk(volume: Volume, path: Path, suffix: str) -> None:
             raise InputError(f"{path} cannot be written while the temporary folder's name is not ASCII. Use .nii.gz.")
         try:
             sitk.WriteImage(image, trial, useCompression=True, compressionLevel=1)
-            read_header(trial).read()
+            read_image_header(trial).read()
         except (RuntimeError, InputError, ValueError, EOFError) as error:
             raise InputError(f"{path} could not be written whole. Free some space in {scratch.parents[1]}.") from error
         shutil.copyfile(trial, path)

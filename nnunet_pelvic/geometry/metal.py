@@ -6,6 +6,7 @@ from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.volume import Mask, Volume
 
 METAL_HU = 2500  # above any bone, and below the 3071 at which a 12-bit CT saturates
+METAL_CC = 0.5  # in one piece; less is a marker or a clip
 
 
 def largest_metal(ct: Volume, least_cc: float, body: Mask | None = None) -> Mask | None:

@@ -11,7 +11,7 @@ from nnunet_pelvic.geometry.stored_image import StoredImage
 from nnunet_pelvic.geometry.volume import Volume
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0])
-MM_IN_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; files that name no unit are in mm
+MM_BY_UNIT_CODE = {1: 1000.0, 3: 0.001}  # metres and microns; files that name no unit are in mm
 HEADER_BYTES = 540  # of NIfTI-2; NIfTI-1 has 348
 QFORM_PRECISION = 1e-3  # in radians: its quaternion is stored in single precision
 
@@ -36,7 +36,7 @@ def read_nifti_header(path: Path) -> StoredImage:
     return StoredImage(
         sizes=header.get_data_shape(),
         spatial=(0, 1, 2),
-        affine=RAS_TO_LPS @ affine * MM_IN_UNIT.get(header["xyzt_units"] & 7, 1.0),
+        affine=RAS_TO_LPS @ affine * MM_BY_UNIT_CODE.get(header["xyzt_units"] & 7, 1.0),
         dtype=dtype,
         data_file=path,
         encoding="gzip" if gzipped else "raw",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nnunet_pelvic.case import Case, Structure
 from nnunet_pelvic.cohort.find import CaseSource, find_cases
+from nnunet_pelvic.cohort.legend import QUALITY_FILE
 from nnunet_pelvic.cohort.mask_folder import CONTENTS as MASK_FOLDER_CONTENTS
 from nnunet_pelvic.cohort.mask_folder import fill_mask_folder
 from nnunet_pelvic.dicom.structure_set import is_our_structure_set
@@ -19,7 +20,7 @@ from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.inference.delineate import Delineation, delineate, require_distinct_names
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.open_ends import Target, find_target
-from nnunet_pelvic.inference.quality import QUALITY_FILE, Quality
+from nnunet_pelvic.inference.quality import Quality
 from nnunet_pelvic.inference.segment import Segmenter, Settings
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.loading import load_template

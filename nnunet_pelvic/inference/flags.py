@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnunet_pelvic.geometry.metal import largest_metal
+from nnunet_pelvic.geometry.metal import METAL_CC, largest_metal
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.quality import Flag
@@ -19,7 +19,6 @@ from nnunet_pelvic.structures.protocol import StructureSpec
 RANGE_TOLERANCE = 1.25  # a factor past the training cases' extremes, for volumes, spacings and metal
 OPEN_END_TOLERANCE = 2.0  # for the volume of a structure whose length is a matter of choice
 WRONG_SIDE_SHARE = 0.25
-METAL_CC = 0.5
 REMOVED_SHARE = 0.1  # of a structure's volume, as islands or outside the body
 UNSURE_FACTOR, UNSURE_DROP = 1.25, 0.05  # how much more error than usual is expected, as a factor and in DSC
 

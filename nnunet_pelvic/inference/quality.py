@@ -8,7 +8,6 @@ from nnunet_pelvic.inference.open_ends import Cut
 from nnunet_pelvic.model.trained import Identity
 from nnunet_pelvic.schema import Table
 
-QUALITY_FILE = "quality.json"
 ConfidenceSource = Literal["held-out patients", "fold disagreement", "logits"]
 
 

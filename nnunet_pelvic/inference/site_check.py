@@ -11,7 +11,7 @@ from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.model.atlas import Match
 from nnunet_pelvic.model.profile import Profile
-from nnunet_pelvic.model.site import SURE_SCORE, Site
+from nnunet_pelvic.model.site import SURE_SCORE, LearntSite
 from nnunet_pelvic.structures.protocol import Protocol
 
 SPAN_MARGIN_MM = 50.0  # past the furthest training contour; nothing further out is delivered
@@ -25,7 +25,7 @@ VOLUME_SHARES = (0.25, 2.5)  # of the least and the greatest volume in training
 class Located:
     """The best place for a model's site in a scan."""
 
-    site: Site
+    site: LearntSite
     match: Match
 
     @property

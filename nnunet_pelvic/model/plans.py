@@ -41,7 +41,7 @@ class Configuration(Sampling):
     previous_stage: str | None = None
 
 
-class Origin(PlansPart):
+class PlansOrigin(PlansPart):
     """Our entry in the plans.
 
     Attributes:
@@ -60,7 +60,7 @@ class Origin(PlansPart):
     inherited_scans: tuple[str, ...] = ()
     own_scans: tuple[str, ...] = ()
 
-    def with_scans_of(self, other: "Origin") -> Self:
+    def with_scans_of(self, other: "PlansOrigin") -> Self:
         """No scan that either records is forgotten."""
         inherited = tuple(sorted({*self.inherited_scans, *other.inherited_scans}))
         own = self.own_scans or other.own_scans
@@ -87,7 +87,7 @@ class Plans(PlansPart):
     )
     configurations: dict[str, dict[str, JsonValue]]
     label_manager: str = "LabelManager"
-    origin: Origin | None = Field(None, alias="nnunet_pelvic")
+    origin: PlansOrigin | None = Field(None, alias="nnunet_pelvic")
 
     @classmethod
     def from_dict(cls, plans: Mapping[str, Any], where: object = PLANS_FILE) -> Self:
@@ -110,7 +110,7 @@ class Plans(PlansPart):
         return self.foreground_intensity_properties_per_channel["0"]
 
     @property
-    def ours(self) -> Origin:
+    def ours(self) -> PlansOrigin:
         """`origin`, where there must be one."""
         if self.origin is None:
             raise InputError(f"{self.plans_name} of {self.dataset_name} are another project's plans. Plan it again.")

@@ -14,7 +14,7 @@ from nnunet_pelvic.geometry.grid import Triple, triple
 from nnunet_pelvic.geometry.tissues import Tissues
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.model.levels import SITE, Landmarks, Level, ends_at_scan_edge, landmarks_of
-from nnunet_pelvic.model.site import Site, learn_site
+from nnunet_pelvic.model.site import LearntSite, learn_site
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.protocol import End, Protocol, StructureSpec
 
@@ -93,7 +93,7 @@ class Profile(Table):
     spacing_mm: tuple[Triple, Triple]
     structures: dict[str, StructureProfile]
     region_mm: Triple | None = None
-    site: Site | None = None
+    site: LearntSite | None = None
     usual_metal_cc: float = 0.0
 
     @model_validator(mode="before")

@@ -29,7 +29,7 @@ class Home(Table):
     radius_mm: float
 
 
-class Site(Table):
+class LearntSite(Table):
     """Attributes:
     least_score: A scan that matches the atlas less shows another site.
     usual_score: One that matches less is unusual; 0 if there were too few patients to tell.
@@ -47,7 +47,9 @@ class Site(Table):
         return self.atlas.find(patient, enough=SURE_SCORE)
 
 
-def learn_site(protocol: Protocol, patients: Sequence[Tissues], places: Sequence[Places]) -> tuple[Site, list[NDArray]]:
+def learn_site(
+    protocol: Protocol, patients: Sequence[Tissues], places: Sequence[Places]
+) -> tuple[LearntSite, list[NDArray]]:
     """The site, and where its centre lies in each patient. Each patient must have a structure."""
     steady = [spec.name for spec in protocol.learnt if not spec.open_ends and not spec.union_of]
     guides = [{name: own[name] for name in steady if name in own} or own for own in places]
@@ -66,7 +68,7 @@ def learn_site(protocol: Protocol, patients: Sequence[Tissues], places: Sequence
     relative = _relative(places, centres)
     corners = np.concatenate([points[:, 1:, 2].ravel() for points in relative.values()])
     homes = {name: _home(relative[name][:, 0], float(np.quantile(errors, 0.9))) for name in steady if name in relative}
-    site = Site(
+    site = LearntSite(
         atlas=atlas,
         least_score=round(min(LEAST_SCORE, LEAST_SHARE * low_score), 3),
         usual_score=round(usual_score, 3),

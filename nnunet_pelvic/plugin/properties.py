@@ -10,11 +10,9 @@ import numpy as np
 
 from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.grid import Grid, box_between
-from nnunet_pelvic.geometry.metal import largest_metal
+from nnunet_pelvic.geometry.metal import METAL_CC, largest_metal
 from nnunet_pelvic.geometry.tissues import Tissues, tissues
 from nnunet_pelvic.geometry.volume import Mask, Volume
-
-METAL_CC = 0.5  # in one piece; less is not recorded
 
 
 def describe_image(ct: Volume) -> dict[str, Any]:

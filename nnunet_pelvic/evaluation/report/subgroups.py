@@ -16,13 +16,12 @@ from nnunet_pelvic.evaluation.scoring import Scoring
 from nnunet_pelvic.evaluation.statistics import ALPHA, holm
 from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.grid import box_between
-from nnunet_pelvic.geometry.metal import largest_metal
+from nnunet_pelvic.geometry.metal import METAL_CC, largest_metal
 from nnunet_pelvic.geometry.volume import Volume
 from nnunet_pelvic.work import each
 
 TRAITS = SEX, POSITION, METAL, SIZE = "Sex", "Position", "Metal", "Size"
 LEAST_CASES = 5  # on each side of a split
-METAL_CC = 0.5
 SLAB_MM = 15  # on each side of the structures' middle, for the body's size
 
 

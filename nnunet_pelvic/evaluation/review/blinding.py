@@ -30,7 +30,7 @@ MOST_MOVED_SHARE = 0.4  # of a thin structure's radius
 REACH_MM = 10.0  # of the distances
 WITHIN_A_SLICE = np.pad(np.ones((1, 3, 3)), ((1, 1), (0, 0), (0, 0)))
 
-Field = NDArray[np.float32]  # the distance in mm to the slice's outline, positive inside
+Distances = NDArray[np.float32]  # the distance in mm to the slice's outline, positive inside
 
 
 @cache
@@ -45,7 +45,7 @@ def usual_open_ends() -> dict[str, set[str]]:
 
 def disguised(
     masks: Mapping[str, Mask], open_ends: Collection[str], lot: random.Random
-) -> tuple[dict[str, Field], Box]:
+) -> tuple[dict[str, Distances], Box]:
     """Each set's form of one structure, as fields on a shared box. No mask may be empty."""
     whole = Mask.union(list(masks.values()))
     spacing = whole.grid.spacing
@@ -93,7 +93,7 @@ def _with_shared_ends(sets: Mapping[str, NDArray], open_ends: Collection[str]) -
     return cut if all(voxels.any() for voxels in cut.values()) else dict(sets)
 
 
-def _depths(voxels: NDArray, spacing: Triple) -> Field:
+def _depths(voxels: NDArray, spacing: Triple) -> Distances:
     pixel = spacing[1:]
     depths = np.full(voxels.shape, -REACH_MM, np.float32)
     for k in np.flatnonzero(voxels.any(axis=(1, 2))):
@@ -103,7 +103,7 @@ def _depths(voxels: NDArray, spacing: Triple) -> Field:
     return depths
 
 
-def _shape(depths: Field, spacing: Triple) -> Field:
+def _shape(depths: Distances, spacing: Triple) -> Distances:
     """Blurred within the structure's own slices, so that it ends where it did."""
     used = np.flatnonzero((depths > 0).any(axis=(1, 2)))
     own = slice(used[0], used[-1] + 1)
@@ -112,7 +112,7 @@ def _shape(depths: Field, spacing: Triple) -> Field:
     return shape
 
 
-def _held_near(field: Field, depths: Field) -> Field:
+def _held_near(field: Distances, depths: Distances) -> Distances:
     """With no outline far from where it was drawn, and no piece lost."""
     radii = depths.max(axis=(1, 2), keepdims=True)
     allowed = np.clip(MOST_MOVED_SHARE * radii, 0, MOST_MOVED_MM)
