@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 from pydicom import Dataset, dcmread
 
 from nnunet_pelvic.case import Structure
+from nnunet_pelvic.dicom.contour_sequence import rings_by_slice
 from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import items, reading, text
 from nnunet_pelvic.dicom.roi_names import roi_names
 from nnunet_pelvic.dicom.structure_set import read_structures
 from nnunet_pelvic.dicom.structure_set_header import frame_of, item
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import bounding_box, box_between
+from nnunet_pelvic.geometry.trace import Ring
 from nnunet_pelvic.geometry.volume import Mask
 
 ROUNDING_SHARE = 1e-4  # of the voxels of ready-made contours may change sides when coordinates are rounded
@@ -65,8 +68,10 @@ def verify_structure_set(
         wrong = np.count_nonzero(expected.within(both) != found.within(both))
         if wrong > (0 if isinstance(structure.shape, Mask) else ROUNDING_SHARE * np.count_nonzero(expected.voxels)):
             raise failure(f"{wrong} voxels of {read.name} differ")
+        rings = rings_by_slice(structure.shape, series.grid) if isinstance(structure.shape, Contours) else {}
         for k, plane in _planes(drawn.get(int(roi.ROINumber), []), series, slices, expected, fill):
-            if not _within_a_pixel(plane, expected.within(box_between((k, 0, 0), (k + 1, *plane.shape)))[0]):
+            inside = expected.within(box_between((k, 0, 0), (k + 1, *plane.shape)))[0]
+            if not _within_a_pixel(plane, inside, _crossed(rings.get(k, []), plane.shape)):
                 raise failure(f"rt-utils reads {read.name} more than a pixel off on slice {k + 1} from the feet")
 
 
@@ -99,10 +104,22 @@ def _planes(
             yield k, fill([slices[k]], referring[key])[:, :, 0]
 
 
-def _within_a_pixel(found: NDArray[np.bool_], expected: NDArray[np.bool_]) -> bool:
+def _crossed(rings: list[Ring], shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """The pixels that outlines pass through. rt-utils fills them, also where a part is too thin to hold a centre."""
+    crossed = np.zeros(shape, dtype=bool)
+    for ring in rings:
+        closed = np.concatenate([ring, ring[:1]])
+        lengths = np.concatenate([[0], np.linalg.norm(np.diff(closed, axis=0), axis=1).cumsum()])
+        steps = np.union1d(lengths, np.arange(0, lengths[-1], 0.5))
+        rows, columns = (np.interp(steps, lengths, closed[:, axis]).round().astype(int) for axis in (0, 1))
+        crossed[rows.clip(0, shape[0] - 1), columns.clip(0, shape[1] - 1)] = True
+    return crossed
+
+
+def _within_a_pixel(found: NDArray[np.bool_], expected: NDArray[np.bool_], crossed: NDArray[np.bool_]) -> bool:
     from scipy.ndimage import maximum_filter, minimum_filter
 
-    box = bounding_box((found | expected)[None])[1:]
+    box = bounding_box((found | expected | crossed)[None])[1:]
     found, expected = found[box], expected[box]
-    certain, possible = minimum_filter(expected, 3, mode="constant"), maximum_filter(expected, 3)
+    certain, possible = minimum_filter(expected, 3, mode="constant"), maximum_filter(expected | crossed[box], 3)
     return not ((found & ~possible) | (certain & ~found) | (expected & ~maximum_filter(found, 3))).any()

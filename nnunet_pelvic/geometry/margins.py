@@ -137,13 +137,13 @@ def _discs(reach: Reach, grid: Grid) -> list[tuple[float, float, float]]:
     normals = np.column_stack([np.cos(angles), np.sin(angles)])
     radii = np.where(normals > 0, reach[:2, 1], reach[:2, 0])
     rim = normals * radii
-    steps = np.linspace(0, 1, 41)
+    steps = np.linspace(0, 1, int(np.clip(reach[:2].max() / (4 * TOLERANCE_MM), 10, 50)) + 1)
     x, y = (np.unique(np.concatenate([-low * steps, high * steps])) for low, high in reach[:2])
     centres = np.stack(np.meshgrid(x, y), axis=-1).reshape(-1, 2)
     depths = (np.linalg.norm(rim, axis=1) - centres @ normals.T).min(axis=1)  # to the nearest tangent
     inner = depths > -1e-9
     centres, depths = centres[inner], np.maximum(depths[inner], 0)
-    gaps = np.linalg.norm(centres[:, None] - rim, axis=2) - depths[:, None]
+    gaps = np.abs((centres @ (1, 1j))[:, None] - rim @ (1, 1j)) - depths[:, None]
     covers = gaps <= gaps.min(axis=0) + TOLERANCE_MM
     chosen = [int(depths.argmax())]
     while not (covered := covers[chosen].any(axis=0)).all():

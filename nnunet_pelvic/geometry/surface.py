@@ -30,6 +30,7 @@ PIXELS_ACROSS, FINEST_MM, COARSEST_MM = 110, 0.4, 1.0
 STEP_RATIO = 16  # an outline that moves this many times as far as its neighbours do is a step
 NARROWING_MM = 0.25  # a piece that narrows less than this towards its end is flat there
 LATE_APEX = 1.2  # in slices; a dome that would close later than this contradicts the empty slice
+HORIZON_MM = 30.0  # past the margin; distances beyond it are slow to find, and change nothing
 AROUND_CAP_MM = 15.0
 
 
@@ -66,11 +67,13 @@ class Lattice:
         in_pixels = shapely.transform(region, lambda points: (points - self.corner) / self.pixel_mm - first)
         rings = shapely.get_rings(shapely.get_parts(in_pixels))
         inside = fill_rings([shapely.get_coordinates(ring) for ring in rings], (rows, columns))
-        tree = KDTree(shapely.get_coordinates(shapely.segmentize(rings, 0.6)).astype(np.float32))
+        tree = KDTree(shapely.get_coordinates(shapely.segmentize(rings, 0.7)).astype(np.float32), leafsize=24)
 
         down, along = _interpolation(rows), _interpolation(columns)
         nodes = COARSE * np.indices((down.shape[1], along.shape[1]), np.float32).reshape(2, -1).T
-        coarse = tree.query(np.ascontiguousarray(nodes))[0].reshape(down.shape[1], -1)
+        horizon = (max(np.abs(self.exact_mm)) + HORIZON_MM) / self.pixel_mm
+        coarse = tree.query(np.ascontiguousarray(nodes), distance_upper_bound=horizon)[0].reshape(down.shape[1], -1)
+        coarse = np.minimum(coarse, np.float32(horizon))
         lengths = down @ coarse @ along.T
         inwards, outwards = np.abs(self.exact_mm) / self.pixel_mm + COARSE * 0.75
         near = np.flatnonzero(lengths < np.where(inside, np.float32(inwards), np.float32(outwards)))
