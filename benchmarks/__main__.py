@@ -12,6 +12,7 @@ CPU_JOBS = [
     "readers",
     "masks",
     "rtstruct",
+    "templates",
     "convert",
     "evaluate",
     "dvh",

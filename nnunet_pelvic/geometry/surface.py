@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from pykdtree.kdtree import KDTree
 
 from nnunet_pelvic.geometry.contours import fill_rings
-from nnunet_pelvic.geometry.solid import NOTHING, Solid
+from nnunet_pelvic.geometry.solid import Solid
 
 Picture = NDArray[np.float32]
 Window = tuple[slice, slice]
@@ -211,11 +211,16 @@ class Surface:
         distances = self.lattice.distances(piece, window)
         flat = _Cap(window, distances, sign, self.heights[k], room / 2, radius, None)
         behind = 2 * k - towards
-        before = self.regions[behind] if 0 <= behind < len(self.regions) else NOTHING
+        earlier = shapely.get_parts(self.regions[behind]) if 0 <= behind < len(self.regions) else ()
+        if sign > 0:
+            outlines = [shapely.Polygon(part.exterior) for part in earlier if part.intersects(piece)]
+        else:
+            outlines = [shapely.Polygon(ring) for part in earlier for ring in part.interiors]
+        before = shapely.union_all([outline for outline in outlines if outline.intersects(piece)])
         if before.is_empty:
             return flat
         rim = shapely.line_interpolate_point(piece.exterior, np.arange(16) / 16, normalized=True)
-        outwards = np.where(shapely.intersects(before, rim), sign, -sign)
+        outwards = np.where(shapely.intersects(before, rim), 1, -1)
         widening = float(np.median(outwards * shapely.distance(before.boundary, rim)))
         if widening < NARROWING_MM:
             return flat
