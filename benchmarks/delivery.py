@@ -11,7 +11,6 @@ import numpy as np
 from benchmarks.variants import mean_dsc, score
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 from nnunet_pelvic.inference.contour import Options
 from nnunet_pelvic.inference.delineate import delineate
@@ -49,14 +48,6 @@ def cord_ends(segmenter: Segmenter, patients: Path) -> None:
     print(f"  with the best shift of the cut ({SHIFTS_MM[np.argmax(shifted)]:+} mm): {max(shifted):.3f}")
     print(f"  the references end {np.mean(offsets):.0f} mm above ours, SD {np.std(offsets, ddof=1):.0f} mm")
     print(f"  ours is at most a slice shorter in {np.sum(np.array(offsets) >= -3)} of {len(offsets)}")
-
-
-def observers(data: Path) -> None:
-    for first in sorted((data / "two-observers" / "oncologist").glob("*/Spinal-Cord.nrrd")):
-        second = data / "two-observers" / "radiographer" / first.parent.name / first.name
-        masks = [Mask.from_array(volume.array, volume.grid) for volume in map(read_volume, (first, second))]
-        ends = [slice_heights(mask.grid)[mask.box[0].start] for mask in masks]
-        print(f"Two observers' cords of {first.parent.name} end {abs(ends[0] - ends[1]):.0f} mm apart")
 
 
 def variations(ct: Volume, jaw: Mask) -> Iterator[tuple[str, Volume, bool]]:
@@ -105,7 +96,6 @@ def main(data: Path, model: Path, scratch: Path) -> None:
         print(f"{name}: DSC {dsc:.3f} clipped, {exported[name]:.3f} as exported")
     segmenter = Segmenter(load_model(model))
     cord_ends(segmenter, patients)
-    observers(data)
     site_check(segmenter, data, patients)
 
 
