@@ -16,11 +16,12 @@ from nnunet_pelvic.model.profile import StructureProfile
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.protocol import StructureSpec
 
-RANGE_TOLERANCE = 1.25  # a factor past the training cases' extremes, for volumes, spacings and metal
+RANGE_TOLERANCE = 1.25  # a factor past the training cases' extremes, for volumes and spacings
+METAL_TOLERANCE = 2.0  # a factor past the most that is usual
 OPEN_END_TOLERANCE = 2.0  # for the volume of a structure whose length is a matter of choice
 WRONG_SIDE_SHARE = 0.25
 REMOVED_SHARE = 0.1  # of a structure's volume, as islands or outside the body
-UNSURE_FACTOR, UNSURE_DROP = 1.25, 0.05  # how much more error than usual is expected, as a factor and in DSC
+UNSURE_FACTOR, UNSURE_DROP = 1.25, 0.08  # how much more error than usual is expected, as a factor and in DSC
 
 Problem = tuple[str, str]  # a code, and words that follow the structure's name
 
@@ -28,7 +29,7 @@ Problem = tuple[str, str]  # a code, and words that follow the structure's name
 def scan_flags(patient: Patient, segmenter: Segmenter) -> list[Flag]:
     profile, found = segmenter.model.profile, {}
     usual_cc = profile.usual_metal_cc if profile else 0.0
-    metal = largest_metal(patient.ct, max(METAL_CC, RANGE_TOLERANCE * usual_cc), patient.body)
+    metal = largest_metal(patient.ct, max(METAL_CC, METAL_TOLERANCE * usual_cc), patient.body)
     if metal:
         where = f"{metal.volume_cc:.1f} cc at z = {metal.centre[2]:.0f} mm"
         found["metal"] = f"The body holds metal ({where}). Check the slices that its streaks cross."
