@@ -114,4 +114,4 @@ def _report_splits(layout: Layout, test: float | None) -> None:
     if len(filled) == 1:
         log.warning("Every training patient is in one fold, which so validates on what it was trained on.")
     elif len(filled) < FOLDS:
-        log.warning("There are training patients for only %d folds: %s.", len(filled), name_some(filled))
+        log.warning("Only %d folds have patients to validate on: %s.", len(filled), name_some(filled))

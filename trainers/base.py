@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -193,17 +194,25 @@ class MaskedTrainer(nnUNetTrainer):
         unlabelled = () if is_fine else self.run.unlabelled
         return patches([*training, *unlabelled], augment=True), patches(held_out or training, augment=False)
 
+    @cached_property
+    def holds_out(self) -> bool:
+        """Fold all does not, and nor does a fold whose patients have all left the cohort."""
+        if self.fold == ALL:
+            return False
+        splits = json.loads(Path(self.preprocessed_dataset_folder_base, "splits_final.json").read_bytes())
+        return bool(splits[int(self.fold)]["val"])
+
     def _withheld(self) -> list[str]:
         """The patients that a model of every case is calibrated on. They join the others once the norms are frozen.
 
-        They are fold 0's, so each comes with all of their scans. None is withheld who alone has a structure.
+        They are one fold's, so each comes with all of their scans. None is withheld who alone has a structure.
         """
         if self.fold != ALL or self.plans.ours.size == "paper" or not self.recipe.frozen_norm_share:
             return []
         splits = paths.root("nnUNet_raw") / self.plans.dataset_name / "splits_final.json"
         if self._is_freezing_due() or len(self.info.cases) < CALIBRATED_FROM_CASES or not splits.exists():
             return []
-        first = json.loads(splits.read_bytes())[0]
+        first = next(split for split in json.loads(splits.read_bytes()) if split["val"])
         others = [self.info.cases[name] for name in first["train"]]
         if any(all(name in (*case.unknown, *case.absent) for case in others) for name in self.names):
             return []
@@ -304,7 +313,7 @@ class MaskedTrainer(nnUNetTrainer):
         self.logger.log("epoch_end_timestamps", time.time(), self.current_epoch)
         loss = self.logger.get_value("train_losses", -1)
         dice = self.logger.get_value("mean_fg_dice", -1)
-        patients = "training" if self.fold == ALL else "held-out"
+        patients = "held-out" if self.holds_out else "training"
         self.print_to_log_file(
             f"Fold {self.fold}: {self.schedule}, loss {loss:.3f}, Dice on patches of {patients} patients {dice:.3f}"
         )
@@ -349,7 +358,7 @@ class MaskedTrainer(nnUNetTrainer):
         self.schedule.steps = recorded["schedule"]["steps"]
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
-        if self.fold == ALL:
+        if not self.holds_out:
             self.print_to_log_file("This model saw every case, so there are no held-out figures.")
         elif self.local_rank == 0:
             scores = validate(self, save_probabilities=save_probabilities)

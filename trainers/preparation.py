@@ -44,8 +44,10 @@ class Dataset:
 
     @property
     def folds(self) -> list[int]:
+        """One whose patients have all left the cohort trains on everybody, since nobody changes folds."""
         splits = json.loads((self.raw / SPLITS).read_bytes())
-        return [fold for fold, split in enumerate(splits) if split["train"] and split["val"]]
+        filled = [fold for fold, split in enumerate(splits) if split["train"] and split["val"]]
+        return filled if len(filled) < 2 else [fold for fold, split in enumerate(splits) if split["train"]]
 
     def plans_of_model(self, size: Size) -> Plans | None:
         """Those of the model of this size that was begun on the dataset as it is now, if there is one."""

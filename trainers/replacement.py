@@ -23,7 +23,7 @@ PREDICTION_ENDINGS = (".nii.gz", ".npz", ".pkl")
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     """A model folder, and what it is to be trained from."""
 
     folder: Path
@@ -70,12 +70,12 @@ class Target:
                     efforts.append(unfinished)
         return any(effort.is_trial_beside(asked) for effort in efforts)
 
-    def aside(self, fold: str) -> "Target":
+    def aside(self, fold: str) -> "Destination":
         """Where this fold's replacement is trained."""
-        return Target(self.folder / f"{REPLACEMENT_PREFIX}{fold}", self.plans, self.dataset_json)
+        return Destination(self.folder / f"{REPLACEMENT_PREFIX}{fold}", self.plans, self.dataset_json)
 
 
-def folds_to_replace(target: Target, folds: Sequence[str], asked: Effort, *, overwrite: bool) -> list[str]:
+def folds_to_replace(target: Destination, folds: Sequence[str], asked: Effort, *, overwrite: bool) -> list[str]:
     """Those of `folds` that are trained aside. No other fold is ever touched."""
     saved = target.saved_folds
     if saved and target.holds_other_model:
@@ -91,7 +91,7 @@ def folds_to_replace(target: Target, folds: Sequence[str], asked: Effort, *, ove
     return trials
 
 
-def _require_whole_replacement(target: Target, folds: Sequence[str], overwrite: bool) -> None:
+def _require_whole_replacement(target: Destination, folds: Sequence[str], overwrite: bool) -> None:
     saved = target.saved_folds
     if not overwrite or not set(saved) <= set(folds):
         raise InputError(
@@ -100,7 +100,7 @@ def _require_whole_replacement(target: Target, folds: Sequence[str], overwrite: 
         )
 
 
-def begin_replacement(target: Target, fold: str, asked: Effort) -> Path:
+def begin_replacement(target: Destination, fold: str, asked: Effort) -> Path:
     """The model folder to train in. A replacement that was stopped goes on, if it still is what is asked for."""
     aside = target.aside(fold)
     try:
@@ -112,7 +112,7 @@ def begin_replacement(target: Target, fold: str, asked: Effort) -> Path:
     return aside.folder
 
 
-def finish_replacement(target: Target, fold: str) -> None:
+def finish_replacement(target: Destination, fold: str) -> None:
     """Move the new files over the old ones. Files that training did not write stay where they are."""
     aside = target.aside(fold)
     for new, old in zip(aside.stages, target.stages, strict=True):

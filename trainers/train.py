@@ -29,7 +29,7 @@ from nnunet_pelvic.trainers.jobs import FoldJob, run_in_turn, trainer_for
 from nnunet_pelvic.trainers.label_check import write_label_check
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.profiling import write_profile
-from nnunet_pelvic.trainers.replacement import Target, begin_replacement, finish_replacement, folds_to_replace
+from nnunet_pelvic.trainers.replacement import Destination, begin_replacement, finish_replacement, folds_to_replace
 from nnunet_pelvic.trainers.run import Run
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def run_plans(
     if minutes is not None and not 0 < minutes < math.inf:
         raise InputError(f"--minutes is {minutes:g}. Give a time above zero, or leave it out.")
     trainer = trainer_for(plans)
-    target = Target(model_folder(trainer.__name__, plans), plans, dataset.json)
+    target = Destination(model_folder(trainer.__name__, plans), plans, dataset.json)
     plans = target.plans_with_earlier_scans()
     if slurm:
         require_slurm(target.folder / "jobs")
@@ -158,7 +158,7 @@ def _for_nnunet(fold: str) -> int | str:
     return fold if fold == ALL else int(fold)
 
 
-def _folds_to_lock(target: Target, folds: Sequence[str]) -> list[str]:
+def _folds_to_lock(target: Destination, folds: Sequence[str]) -> list[str]:
     """With other plans the data is made anew, so no other fold may be training on it."""
     if not target.holds_other_model:
         return sorted(folds)

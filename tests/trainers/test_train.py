@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import subprocess
@@ -48,6 +49,15 @@ def test_a_model_of_every_case_shows_no_validation_figures(brief, capsys):
     model = train(1, folds=["all"], minutes=0.01)
     assert not (model / "fold_all" / "validation").exists()
     assert "DSC on held-out" not in capsys.readouterr().err
+
+
+def test_a_fold_whose_patients_have_all_left_trains_on_everybody(brief, tmp_path, capsys):
+    (key,) = tmp_path.glob("nnUNet_raw_keys/*.csv")
+    leaver = next(row["case"] for row in csv.DictReader(key.read_text().splitlines()) if row["fold"] == "0")
+    convert(tmp_path / "export", 1, toy_protocol(BRIEF), exclude=[leaver], overwrite=True)
+    model = train(1, folds=[0], size="small")
+    assert load_model(model).coarse.info.folds == ("0",)
+    assert "held-out patients" not in "".join(capsys.readouterr())
 
 
 def test_a_stopped_run_resumes_and_a_finished_one_is_kept(brief, monkeypatch):
