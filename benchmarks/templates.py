@@ -115,7 +115,7 @@ def _filled(solid: Solid) -> Solid:
 
 
 def _real_pairs(data: Path) -> Iterator[tuple[str, Solid, Solid]]:
-    """The files do not say how a structure was made; each recipe is read off the two structures' extents."""
+    """The files do not say how a structure was made; each recipe is read off their overlays."""
     shapes = _solids(data / "eclipse-shapes/RS.GJS_Struct_Tests.Surrounding.dcm")
     shells, hollow = shapes["AdjacentShells"], shapes["Surrounds"]
     yield "Eclipse, `AdjacentShells`: a 5 mm wall of their outside", with_margin([_filled(shells)], 0, 5), shells
@@ -125,14 +125,13 @@ def _real_pairs(data: Path) -> Iterator[tuple[str, Solid, Solid]]:
         _filled(hollow) - hollow,
     )
     breast = _solids(data / "eclipse-breast-dvh/rtss.dcm")
-    yield (
-        "Eclipse, `Tumor Bed Block`: `Tumor Bed` + 10 mm",
-        with_margin([breast["Tumor Bed"]], 10),
-        breast["Tumor Bed Block"],
-    )
+    block = with_margin([breast["Tumor Bed"]], 10) & with_margin([breast["Breast"]], -2)
+    yield "Eclipse, `Tumor Bed Block`: `Tumor Bed` + 10 mm, within `Breast` - 2 mm", block, breast["Tumor Bed Block"]
     neck = _solids(next((data / "pinnacle-head-neck").glob("*991.1267.dcm")))
-    yield "Pinnacle, `buffer`: `PTV3_6 Gy` + 5 mm", with_margin([neck["PTV3_6 Gy"]], 5), _filled(neck["buffer"])
-    yield "Pinnacle, `ring1`: `buffer` + 10 mm", with_margin([_filled(neck["buffer"])], 10), _filled(neck["ring1"])
+    buffer, ring = _filled(neck["buffer"] | neck["PTV3_6 Gy"]), neck["ring1"]
+    yield "Pinnacle, all inside `buffer`: `PTV3_6 Gy` + 5 mm", with_margin([neck["PTV3_6 Gy"]], 5), buffer
+    around = (with_margin([buffer], 10) & neck["ext"]) - buffer
+    yield "Pinnacle, `ring1`: the 10 mm around that, within `ext`", around, ring
 
 
 def real_table(data: Path) -> None:
