@@ -86,7 +86,7 @@ def _new_structures(
     assert grid is not None
     require_known_sources(template, (), existing, case.unreadable())
     given = Sources(grid, patients=existing, unreadable=case.unreadable(), body=lambda: body_mask(case.ct()))
-    pieces = list(apply_template(template, given, again=True).values())
+    pieces = list(apply_template(template, given, "refresh").values())
     new = [piece for piece in pieces if not piece.in_set]
     _require_something(case, template, pieces, new)
     report(pieces)

@@ -99,7 +99,7 @@ def _under_template(
     unreadable = added_to.unreadable if added_to else case.unreadable()
     require_known_sources(template, [masks], rois, unreadable)
     given = Sources(ct.grid, [masks], rois, unreadable, lambda: body_mask(ct.volume()))
-    pieces = apply_template(template, given).values()
+    pieces = apply_template(template, given, "add" if added_to else "new").values()
     report(pieces)
     return [piece.delivered for piece in pieces if not (added_to and piece.in_set)]
 

@@ -148,7 +148,10 @@ class _RoiWriter:
             if place is None:
                 self._fill(self._new_roi(name, structure), name, structure, "")
             elif not (structure.clinical and structure.shape.empty):
-                self._fill(self.rois[taken.index(name)], name, structure, "" if place.ours else place.note)
+                if name.casefold() != structure.name.casefold() and place.shape.empty:
+                    log.info("%r fills the set's empty %r.", structure.name, name)
+                is_clinics = not place.ours and not place.note.startswith(CHECK)
+                self._fill(self.rois[taken.index(name)], name, structure, place.note if is_clinics else "")
         sequences = self.rois, self.contours, self.observations
         self.dataset.update(item(**dict(zip(ROI_SEQUENCES, sequences, strict=True))))
         return names
@@ -198,6 +201,8 @@ class _RoiWriter:
         def fitted(words: str, max_bytes: int) -> str:
             return description(words, self.dataset.get("SpecificCharacterSet"), max_bytes)
 
+        if structure.clinical:
+            return Authorship(note=fitted(f"{structure.note}\n{own_note}", MAX_TEXT_BYTES))
         original_name = structure.original_name or (structure.name if name != structure.name else "")
         original_name = fitted(printable(original_name)[:MAX_ORIGINAL_NAME], MAX_ORIGIN_BYTES)
         model = fitted(structure.model, MAX_ORIGIN_BYTES)
@@ -205,7 +210,7 @@ class _RoiWriter:
         recipe = fitted(steps, MAX_ORIGIN_BYTES) + separator + fitted(last, MAX_ORIGINAL_NAME)
         room = MAX_TEXT_BYTES - len((original_name + model + recipe).encode())
         note = fitted(f"{structure.note}\n{own_note}", room)
-        return Authorship(self.marked and not structure.clinical, original_name, note, model, recipe)
+        return Authorship(self.marked, original_name, note, model, recipe)
 
     def _kind(self, structure: Structure, name: str) -> str:
         kind = re.sub("[^A-Z0-9_]", "_", structure.kind.strip().upper())[:16]

@@ -194,6 +194,7 @@ def contour(
                     template=template,
                     patients=loaded.rois,
                     unreadable=loaded.unreadable,
+                    add=options.add,
                 )
             except InputError as error:
                 results.append(_failure(scan, error))
@@ -253,7 +254,7 @@ def _write(
 
     began = time.perf_counter()
     ct = loaded.ct
-    structures = tuple(s for s in delineation.structures if not (options.add and s.name in delineation.in_set))
+    structures = delineation.structures
     label = load_template(options.template).label if options.template and not options.add else None
     with output_folder(folder, CONTENTS, inputs=scan.files(), overwrite=overwrite) as partial:
         if scan.series is None:

@@ -25,16 +25,11 @@ from nnunet_pelvic.structures.template import Template
 
 @dataclass(frozen=True, repr=False)
 class Delineation:
-    """`structures` are in the order of the protocols, or of the template; one that was not found is there, and empty.
-
-    Attributes:
-        in_set: The names of those that the template has taken unchanged from the patient's structure set.
-    """
+    """`structures` are in the protocols' order, or the template's; one that was not found is there, and empty."""
 
     structures: tuple[Structure, ...]
     masks: dict[str, Mask]
     quality: Quality
-    in_set: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         return f"Delineation({name_some(self.masks)}; {len(self.quality.messages)} flags)"
@@ -52,6 +47,7 @@ def delineate(
     template: Template | None = None,
     patients: Sequence[Structure] = (),
     unreadable: Collection[str] = (),
+    add: bool = False,
 ) -> Delineation:
     """Args:
     ct: In HU, in the canonical orientation.
@@ -62,6 +58,7 @@ def delineate(
     force: Whether to contour a scan that seems to be of another body site.
     template: What to deliver, from the models' structures and from `patients`, the patient's own ROIs.
     unreadable: The names of the patient's ROIs that could not be read.
+    add: Whether the structures are to join the patient's, which the template then does not repeat.
     """
     segmenters = [segmenter] if isinstance(segmenter, Segmenter) else list(segmenter)
     protocols = [each.model.protocol for each in segmenters]
@@ -89,19 +86,16 @@ def delineate(
 
     delivered = [structure for output in outputs for structure in output.structures]
     assessed = {structure.name: drawn[structure] for structure in drawn}
-    in_set = []
     if template:
         from nnunet_pelvic.inference.templated import Sources, under_template  # it brings Shapely with it
 
         given = Sources(ct.grid, outputs, patients, unreadable, lambda: patient.body)
-        pieces, assessed = under_template(template, given, drawn)
-        delivered = [piece.delivered for piece in pieces]
-        in_set = [piece.structure.name for piece in pieces if piece.in_set]
+        pieces, assessed = under_template(template, given, drawn, add=add)
+        delivered = [piece.delivered for piece in pieces if not (add and piece.in_set)]
     return Delineation(
         structures=tuple(delivered),
         masks={name: assessed[name].mask for name in assessed},
         quality=_quality(patient, segmenters, template, flags, {name: assessed[name].quality for name in assessed}),
-        in_set=frozenset(in_set),
     )
 
 

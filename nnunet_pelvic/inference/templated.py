@@ -11,10 +11,10 @@ from nnunet_pelvic.structures.template import Template
 
 
 def under_template(
-    template: Template, given: Sources, drawn: Mapping[Structure, Drawn]
+    template: Template, given: Sources, drawn: Mapping[Structure, Drawn], *, add: bool
 ) -> tuple[list[Piece], dict[str, Drawn]]:
     """The pieces to deliver, and by name those that have a quality: all but the outline and the clinic's own."""
-    pieces = list(apply_template(template, given).values())
+    pieces = list(apply_template(template, given, "add" if add else "new").values())
     assessed = {}
     for piece in pieces:
         structure = piece.delivered

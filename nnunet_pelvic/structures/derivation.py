@@ -4,7 +4,8 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Literal
 
 from nnunet_pelvic.case import CHECK, Structure
 from nnunet_pelvic.errors import InputError
@@ -19,6 +20,8 @@ from nnunet_pelvic.structures.steps import in_words, take_steps
 from nnunet_pelvic.structures.template import Entry, Template
 
 log = logging.getLogger(__name__)
+
+Use = Literal["new", "add", "refresh"]
 
 NO_SHAPE = Contours(())
 EDITED_SHARE = 0.02  # of its volume; importing a structure and exporting it again changes less
@@ -100,15 +103,16 @@ def _each_once(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, texts)))
 
 
-def apply_template(template: Template, given: Sources, *, again: bool = False) -> dict[Entry, Piece]:
+def apply_template(template: Template, given: Sources, use: Use = "new") -> dict[Entry, Piece]:
     """The entries that are delivered, in order.
 
     Args:
-        again: Whether the patient's set is to be brought up to date: an ROI that is drawn in it then stands for the
-            entry of its name, and what this program derived there is derived anew unless someone has edited it.
+        use: "new" for a set of their own; "add" for a copy of the patient's set; "refresh" to bring that set up to
+            date. An ROI that is drawn in it then stands for an entry that only selects, and what this program derived
+            there is derived anew, unless someone has edited it.
     """
     deriver = Deriver(template, given)
-    return deriver.run(deriver.refresh if again else deriver.make)
+    return deriver.run(partial(deriver.beside_the_set, use=use))
 
 
 def report(pieces: Iterable[Piece]) -> None:
@@ -146,27 +150,44 @@ class Deriver:
     def make(self, entry: Entry) -> Piece:
         return self._derive(entry) if entry.is_derived else self._select(entry)
 
-    def refresh(self, entry: Entry) -> Piece:
+    def beside_the_set(self, entry: Entry, use: Use) -> Piece:
+        """As `make`, with regard to an ROI of the entry's name that is drawn in the patient's set."""
         held = self.held(entry, self.given.patients)
-        if not held:
-            return self.make(entry)
         earlier = [roi for roi in held if roi.ours and roi.recipe]
-        if not entry.is_derived or (entry.is_made_of_namesake and held[0] in earlier):
-            return self.as_it_is(held[0])  # or a margin would be added a second time
+        if held and use == "refresh":
+            would_be_twice = entry.is_made_of_namesake and held[0] in earlier
+            if would_be_twice or not entry.is_derived:
+                return self.as_it_is(held[0])
         piece = self.make(entry)
+        if not held or not entry.is_derived:
+            return piece
         if piece.unknown:
-            kept = self.as_it_is(held[0])
-            kept.flag("not_derived", f"is kept as it is, and may be out of date: {piece.unknown}")
-            return kept
-        if earlier and not self._is_edited(earlier[-1]):
+            return piece if entry.is_made_of_namesake and use != "refresh" else self._kept(entry, held[0], piece)
+        if use == "new":
+            return piece
+        if use == "refresh" and earlier and not self._is_edited(earlier[-1]):
             piece.replaces = earlier[-1].name
         if piece.replaces != held[0].name:
-            edited = held[0] in earlier and self._is_edited(held[0])
-            reason = "was edited since it was derived" if edited else "is drawn already"
-            piece.flags.append(("name_taken", f"{entry.name} {reason}. It is kept, and the new one gets a number."))
-            if edited:
-                self.done[entry] = self.as_it_is(held[0])
+            self._note_taken_name(entry, piece, held[0])
         return piece
+
+    def _kept(self, entry: Entry, roi: Structure, failed: Piece) -> Piece:
+        kept = self.as_it_is(roi)
+        kept.structure = replace(_styled(kept.structure, entry), clinical=not roi.ours)
+        kept.flag("not_derived", f"stays as it is in the patient's set, and is not derived anew: {failed.unknown}")
+        return kept
+
+    def _note_taken_name(self, entry: Entry, piece: Piece, roi: Structure) -> None:
+        """Later entries go by the set's ROI if a person has surely shaped it: a target, or an edited structure."""
+        is_edited = bool(roi.recipe) and self._is_edited(roi)
+        is_target = not roi.recipe and TARGET.match(entry.name) and not entry.is_made_of_namesake
+        reason = "was edited since it was derived" if is_edited else "is drawn already"
+        piece.flags.append(("name_taken", f"{entry.name} {reason}. It is kept, and the new one gets a number."))
+        if is_edited or is_target:
+            self.done[entry] = self.as_it_is(roi)
+            self.done[entry].notes = ["The one in the patient's set is used, not the new one."]
+        else:
+            piece.notes.append("This is not the one that was in the patient's set.")
 
     @staticmethod
     def held(entry: Entry, rois: Sequence[Structure]) -> list[Structure]:
@@ -192,6 +213,7 @@ class Deriver:
         (source,) = self._find(name, entry)
         old = source.structure
         is_clinics = not old.ours and (not source.roots or old.shape.empty)
+        cause = "is not derived" if old.recipe else source.unknown
         former = "" if is_clinics or old.recipe else old.original_name or old.name
         structure = replace(
             _styled(old, entry), original_name="" if former == entry.name else former, clinical=is_clinics
@@ -201,7 +223,7 @@ class Deriver:
             piece.in_set = None
         is_to_be_drawn = entry.is_blank or (entry.sources is None and TARGET.match(entry.name))
         if source.unknown and not (is_to_be_drawn and source.unknown in (MISSING, NOT_DRAWN)):
-            piece.flag("source_missing", f"is left empty: {old.name} {source.unknown}")
+            piece.flag("source_missing", f"is left empty: {old.name} {cause}")
         elif source.doubts:
             piece.flags.append(("source_flagged", f"{entry.name} has a flagged source. {' '.join(source.doubts)}"))
         return piece
@@ -228,7 +250,8 @@ class Deriver:
         if causes:
             piece.unknown = " and ".join(_each_once(causes))
             piece.flag("source_missing", f"is left empty: {piece.unknown}")
-            piece.inherit([each for each in used if not each.unknown])
+            piece.roots = [root for each in used for root in each.roots]
+            piece.structure = replace(piece.structure, ours=False, clinical=True)  # someone may now draw it by hand
             return piece
 
         shaped = take_steps(entry, {source: [each.solid for each in found[source]] for source in found})
@@ -242,7 +265,8 @@ class Deriver:
             piece.flag("empty", "is empty: its steps leave nothing")
         piece.inherit(used)
         for each in used:
-            if each.roots and sources.of_patient(each.structure.name, self._drawn) and not each.structure.recipe:
+            is_models = each.roots and not each.structure.recipe and not sources.is_outline(each.structure.name)
+            if is_models and sources.of_patient(each.structure.name, self._drawn):
                 piece.notes.append(f"{each.structure.name}: The model's is used, not the one in the patient's set.")
         return piece
 

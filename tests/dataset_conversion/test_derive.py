@@ -82,7 +82,7 @@ def test_the_copy_keeps_the_set_and_says_how_each_structure_was_made(ct, templat
     )
     found = by_name(tmp_path / "out.dcm")
     assert list(found) == ["Cord", "PTV", "Cord_PRV", "Cord-PTV", "Wall"]
-    assert [structure.ours for structure in found.values()] == [False, False, True, True, True]
+    assert [structure.ours for structure in found.values()] == [False, False, True, False, True]
     assert found["Cord_PRV"].recipe.startswith("Cord; margin 4 mm; ")
     assert found["Cord-PTV"].note == "Check: Cord-PTV is left empty: PTV is not drawn yet."
     assert "Cord-PTV is left empty: PTV is not drawn yet." in outcome.err
@@ -117,6 +117,25 @@ def test_the_clinics_own_roi_of_that_name_is_never_touched(ct, template, tmp_pat
         "Cord_PRV": 22,
         "Cord_PRV_2": 28,
     }
+
+
+def test_what_was_left_empty_is_filled_once_the_target_is_drawn(ct, template, tmp_path):
+    folder = patient(tmp_path / "p", ct, Cord=((0, 0, 0), 10), PTV=None)
+    derive(folder, template(PRV, LESS), tmp_path / "first.dcm")
+    target = Structure("PTV", draw_sphere((0, 0, 0), 6, ct.grid), clinical=True)
+    write_structure_set(tmp_path / "drawn.dcm", ct, [target], add_to=tmp_path / "first.dcm")
+    derive(back_from_the_planner(folder, tmp_path / "drawn.dcm"), template(PRV, LESS), tmp_path / "second.dcm")
+    found = by_name(tmp_path / "second.dcm")
+    assert list(found) == ["Cord", "PTV", "Cord_PRV", "Cord-PTV"]
+    assert [len(found["Cord-PTV"].shape.polygons), found["Cord-PTV"].note] == [9 + 3, ""]
+
+
+@pytest.mark.parametrize("ctv", [((0, 0, 0), 3), None])
+def test_the_oncologists_target_is_what_later_entries_go_by(ct, template, tmp_path, ctv):
+    folder = patient(tmp_path / "p", ct, Cord=((0, 0, 0), 15), CTV=ctv, PTV=((0, 0, 0), 10))
+    entries = {"name": "PTV", "from": "CTV", "margin_mm": 2}, {"name": "Both", "from": "Cord", "within": "PTV*"}
+    derive(folder, template(*entries), tmp_path / "out.dcm")
+    assert width(by_name(tmp_path / "out.dcm")["Both"]) == 20
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def run(_trained, tmp_path_factory):
 def test_the_set_holds_the_templates_entries_and_its_label(run, dicom_errors):
     found = read_structures(run / "out/p/rtstruct.dcm")
     assert [structure.name for structure in found] == [entry["name"] for entry in ENTRIES]
-    assert [structure.ours for structure in found] == [True, True, True, True, False, False]
+    assert [structure.ours for structure in found] == [True, True, True, False, False, False]
     assert [found[0].color, found[0].original_name] == [(1, 2, 3), "Ball_L"]
     assert dcmread(run / "out/p/rtstruct.dcm").StructureSetLabel == "Clinic"
     assert dicom_errors(run / "out/p/rtstruct.dcm") == []
@@ -76,7 +76,9 @@ def test_a_plain_evaluation_finds_the_renamed_structures_and_misses_no_other(run
 def test_with_the_template_what_is_derived_is_scored_too(run, tmp_path):
     evaluation = evaluate(run / "p", run / "out", tmp_path / "report", template=run / "t.toml", metrics_only=True)
     assert [score.structure for score in evaluation.scores] == ["Kugel", "Rohr", "Rohr_PRV"]
-    assert evaluation.scores[2].metrics.dsc > evaluation.scores[1].metrics.dsc, evaluation.scores
+    tube, prv = (score.metrics for score in evaluation.scores[1:])
+    assert tube.dsc < prv.dsc < 1
+    assert prv.reference_cc > 1.8 * tube.reference_cc  # a radius of 13 mm for 9, less the PTV
     assert evaluation.clipped == ("Rohr", "Rohr_PRV")
 
 
