@@ -56,7 +56,7 @@ def lacking(
     if protocol is None and recorded:
         return recorded.absent
     protocol = protocol or _organs_of_one_sex()
-    said = set(stated.absent)
+    said = set(stated.absent) & set(protocol.names)
     if recorded:
         said.update(filter(None, (match_name(name, protocol) for name in recorded.absent)))
         structures = [roi for roi in structures if not roi.shape.empty]  # labels are empty where unknown, too

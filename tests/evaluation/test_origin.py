@@ -45,6 +45,14 @@ def test_a_structure_set_brings_its_protocol(clinic, given):
     assert dsc(clinic.score(export, clinic.root / given)) == {"Parotid_L": 1}
 
 
+def test_an_organ_can_be_absent_under_a_protocol_that_the_predictions_bring(clinic):
+    reference = clinic.masks("ref", {"Parotid_L": clinic.block((5, 4, 4))})
+    model = clinic.masks("model", {"Parotid_L": clinic.block((6, 4, 4)), "Bladder": clinic.block((10, 4, 4))})
+    clinic.quality("model", clinic.protocol)
+    clinic.score(reference, model, cohort=clinic.text("cohort.csv", "case,absent\nref,Bladder"))
+    assert {row["structure"]: row["status"] for row in clinic.rows()}["Bladder"] == "false positive"
+
+
 @pytest.mark.parametrize(("structures", "expected"), [(["Bowel_Small"], 1), (["Bowel_Small", "Lens_L"], 0.6)])
 def test_an_older_quality_file_names_a_built_in_protocol_if_its_structures_fit(clinic, structures, expected):
     truth, drawn = too_long(clinic, "Bowel_Small")
