@@ -16,7 +16,9 @@ from nnunet_pelvic.structures.protocol import Protocol
 
 IDENTIFYING = ("PatientName", "PatientID", "OtherPatientNames", "OtherPatientIDs", "PatientBirthName")
 LONG_WORD = 4  # letters, from which a name is recognised even inside a word
-UMLAUTS = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "ø": "oe", "å": "aa"})
+# How names are typed without their own letters: spelt out, or with the nearest one.
+SPELT_OUT = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "ø": "oe", "å": "aa", "æ": "ae", "þ": "th", "đ": "dj"})
+NEAREST = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ð": "d", "\u0131": "i", "æ": "ae", "œ": "oe", "þ": "th"})
 _PLANNING_AID = re.compile(r"([cgip]tv[a-z]?|bolus|couch(surface|interior)?)\d{0,4}(gy)?")
 
 
@@ -32,7 +34,8 @@ class Redactor:
         texts = {text for text in texts if len(text) >= 3 or not text.isascii()}
         for source in {source for pair in pairs for source in (pair.reference, *pair.predictions.values())}:
             texts.update(text for text in _identifiers(source) if len(text) > 1 or not text.isascii())
-        texts |= {unicodedata.normalize("NFC", text).casefold().translate(UMLAUTS) for text in texts}
+        folded = {unicodedata.normalize("NFC", text).casefold() for text in texts}
+        texts |= {text.translate(letters) for text in folded for letters in (SPELT_OUT, NEAREST)}
         self._telling = {plain(text) for text in texts if not organ_named(text)} - {""}
         self._anywhere = [word for word in self._telling if len(word) >= LONG_WORD or not word.isascii()]
 

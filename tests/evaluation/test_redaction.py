@@ -9,7 +9,8 @@ from nnunet_pelvic.evaluation.redaction import Redactor
 
 @pytest.fixture(scope="module")
 def redact(shared_clinic):
-    export = shared_clinic.dicom("p", shared_clinic.organs(), PatientName="Müller-Li^Ann=山田^花", PatientID="12-345")
+    name = "Müller-Li^Ann^Bjørk Michał=山田^花"
+    export = shared_clinic.dicom("p", shared_clinic.organs(), PatientName=name, PatientID="12-345")
     for file in [*export.glob("CT*"), *export.glob("RD*")]:
         file.unlink()
     return Redactor([Pair(find_cases(export).cases[0])], None)
@@ -21,6 +22,8 @@ def redact(shared_clinic):
         ("Node MULLER", "Node …"),
         ("Node_Mueller", "Node_…"),
         ("nodemüller 2", "… 2"),
+        ("Node_BJORK", "Node_…"),
+        ("Node michal", "Node …"),
         ("NodeLi", "…"),
         ("Node 12-345", "…"),
         ("Node 山田", "Node …"),
