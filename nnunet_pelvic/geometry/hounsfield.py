@@ -24,6 +24,7 @@ NORMALISED_SPREAD = 3  # a standard deviation below any CT's noise
 NEAR_ZERO = 10
 LEAST_TOP_HU = 600  # a CT that is clipped below this has lost its bone
 NARROWEST_WINDOW_HU = 75
+LEAST_STEP_HU = 500
 
 
 def require_hounsfield(ct: Volume, source: object = "The image") -> None:
@@ -63,7 +64,21 @@ def why_not_hounsfield(ct: Volume) -> str | None:
     lacks_soft_tissue = soft < 0.02 * matter or lighter > 1.5 * soft
     if matter > 0.002 * values.size and lacks_soft_tissue:
         return f"it has no soft tissue near 0, and its values run from {values.min():g} to {values.max():g}"
-    return None
+    return _step_between_slices(ct.array[:, :: 3 * steps[1], :: 3 * steps[2]].astype(np.float32))
+
+
+def _step_between_slices(slices: NDArray) -> str | None:
+    """Where air and tissue alike jump from one slice to the next, some slices have another intercept."""
+    flat = slices.reshape(len(slices), -1)
+    changes = np.diff(flat, axis=0)
+    usual = np.median(changes, axis=1, keepdims=True)
+    jumps = np.abs(usual[:, 0]) > LEAST_STEP_HU
+    as_one = np.mean(np.abs(changes - usual) < 100, axis=1) > 0.7
+    has_patient = flat.std(axis=1) > 200  # a blank slice may have any value
+    found = np.flatnonzero(jumps & as_one & has_patient[:-1] & has_patient[1:])
+    if not found.size:
+        return None
+    return f"its values jump by {usual[found[0], 0]:.0f} after slice {found[0] + 1}, as if the intercept changed there"
 
 
 def _count(values: NDArray, band: tuple[float, float]) -> int:
