@@ -23,6 +23,21 @@ def test_a_truncated_file_is_named_and_then_mended(cohort, protocol, file):
     assert path.read_bytes() == whole
 
 
+@pytest.mark.parametrize("command", ["convert", "masks"])
+def test_a_command_that_runs_out_of_room_fails_and_leaves_no_image(cohort, protocol, cli, tmp_path, command):
+    resource = pytest.importorskip("resource")
+    export = cohort(1)
+    options = ("-d", 1, "-p", protocol) if command == "convert" else ("-o", tmp_path / "out")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+    try:
+        outcome = cli(command, export, *options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert outcome.status == 1
+    assert all(export in file.parents for file in tmp_path.rglob("*.nii.gz"))
+
+
 def test_overwriting_deletes_only_what_was_written_or_derived(cohort, protocol):
     export = cohort(3)
     raw = convert(export, 1, protocol, test=1).folder

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.evaluation.evaluate import evaluate
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.package import package
 from nnunet_pelvic.model.provenance import Provenance
@@ -27,6 +28,11 @@ def test_a_package_has_the_identity_and_the_scans_of_its_folder(trained, package
     folder = load_model(trained.model)
     assert load_model(packaged).identity == folder.identity
     assert Provenance.read(packaged).trained_on == load_model(packaged).trained_on == folder.trained_on
+
+
+def test_a_package_gives_evaluate_its_protocol(trained, packaged, tmp_path):
+    patient = trained.home / "export" / "toy_0"
+    assert evaluate(patient, [patient], tmp_path / "out", protocol=packaged, metrics_only=True).protocol == "toy"
 
 
 def test_damaged_weights_are_refused_on_opening(packaged):
