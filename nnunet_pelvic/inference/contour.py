@@ -271,7 +271,7 @@ def _write(
                 add_to=scan.structure_set_file() if options.add else None,
                 verify=options.verify,
             )
-        draw_quality_page(ct, delineation, partial / PAGE_FILE)
+        draw_quality_page(ct, delineation, partial / PAGE_FILE, scan)
         quality = delineation.quality.model_copy(update={"seconds": round(seconds + time.perf_counter() - began, 2)})
         write_json(partial / QUALITY_FILE, quality.model_dump(mode="json"))
     return quality

@@ -9,6 +9,7 @@ from nnunet_pelvic.case import CHECK, Sex, Structure
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.geometry.digest import scan_digest
 from nnunet_pelvic.geometry.hounsfield import require_hounsfield
+from nnunet_pelvic.geometry.traits import scan_traits
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.one_model import Drawn, with_one_model
 from nnunet_pelvic.inference.open_ends import Target
@@ -157,6 +158,7 @@ def _quality(
         models=tuple(map(_identity, segmenters)),
         notes=tuple(note for model in models for note in model.notes),
         scan=scan_digest(patient.ct),
+        traits=scan_traits(patient.ct, patient.body),
         protocol_definition=_definition(models, template, name),
         trained_on=tuple(sorted({scan for model in models for scan in model.trained_on})),
     )

@@ -52,6 +52,7 @@ class Quality(Table):
     """Attributes:
     notes: What is true of the models for every patient, such as a missing fold.
     scan: The digest of the CT.
+    traits: What the CT is like, for `monitor`.
     protocol_definition: The whole protocol, for `evaluate`. Another project's model has none.
     trained_on: The digests of the scans that the models trained on.
     """
@@ -67,6 +68,7 @@ class Quality(Table):
     models: tuple[Identity, ...] = ()
     notes: tuple[str, ...] = ()
     scan: str = ""
+    traits: dict[str, float] = Field(default_factory=dict)
     protocol_definition: dict[str, Any] | None = Field(None, repr=False)
     trained_on: tuple[str, ...] = Field((), repr=False)
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import Field, field_serializer
 
 from nnunet_pelvic.model.calibration import Calibration
+from nnunet_pelvic.model.identity import Identity
 from nnunet_pelvic.model.plans import Configuration, Plans
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.provenance import Provenance
@@ -20,25 +21,6 @@ from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.structures.protocol import Protocol, StructureSpec
 
 Precision = Literal["float32", "float16", "int8"]
-
-
-class Identity(Table):
-    """Which model drew a contour.
-
-    Attributes:
-        date: The day on which its training ended, in UTC.
-        digest: Of the weights of the folds in use. A folder and its package have the same.
-        precision: What a run computed in, such as "int8"; "int8+float32" if two stages differ; None if not run.
-    """
-
-    name: str
-    date: datetime.date
-    digest: str
-    folds: tuple[str, ...]
-    precision: str | None = None
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, [self.name, self.date.isoformat(), self.digest, self.precision]))
 
 
 class StageInfo(Table):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,5 +85,6 @@ def test_an_organ_of_one_sex_is_expected_in_that_sex(model, sex, drawn, expected
 def test_the_page_draws_no_box_for_a_character(model, tmp_path):
     result = delineate(CASE.ct, Drawing(model, masks=TRUTH))
     quality = result.quality.model_copy(update={"structures": {"膀胱": result.quality.structures["Ball_L"]}})
-    draw_quality_page(CASE.ct, replace(result, quality=quality, masks={"膀胱": TRUTH["Ball_L"]}), tmp_path / "page.png")
+    result = replace(result, quality=quality, masks={"膀胱": TRUTH["Ball_L"]})
+    draw_quality_page(CASE.ct, result, tmp_path / "page.png", SimpleNamespace(name="患者", series=None))
     assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
