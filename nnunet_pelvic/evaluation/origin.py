@@ -63,7 +63,7 @@ def read_origins(sources: Sequence[CaseSource]) -> dict[CaseSource, Origin]:
     return origins
 
 
-def _quality_file(source: CaseSource) -> Path | None:
+def quality_file(source: CaseSource) -> Path | None:
     """The ``quality.json`` that `contour` wrote with these contours."""
     structure_set = source.structure_set_file()
     folder = structure_set.parent if structure_set else source.path
@@ -79,7 +79,7 @@ def is_predicted_labels(source: CaseSource) -> bool:
 
 
 def _of_contours(source: CaseSource) -> Origin:
-    file = _quality_file(source)
+    file = quality_file(source)
     if file is None:
         return _of_lone_structure_set(source)
     try:

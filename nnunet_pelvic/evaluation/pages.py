@@ -43,7 +43,8 @@ def _number(value: float | None, decimals: int = 2, signed: bool = False) -> str
 
 @cache
 def _environment() -> Environment:
-    loader = FileSystemLoader([Path(__file__).parent / room / "templates" for room in ("report", "review")])
+    rooms = ("report", "review", "monitoring")
+    loader = FileSystemLoader([Path(__file__).parent / room / "templates" for room in rooms])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["number"] = _number
     environment.filters["p_value"] = lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"

@@ -93,7 +93,7 @@ def pair_cases(
 
     for model in models:
         offered = [case for case in found[model.path.resolve()].cases if case.has_structures]
-        matches = _matches_of(model, offered, reference, list(pairs), real)
+        matches = matches_of(model, offered, reference, list(pairs), real)
         origins = read_origins(list(matches.values()))
         for case, pair in pairs.items():
             match = matches.get(case)
@@ -110,7 +110,7 @@ def pair_cases(
     return list(pairs.values()), notes
 
 
-def _matches_of(
+def matches_of(
     model: Contender, offered: list[CaseSource], reference: Path, cases: list[CaseSource], real: Mapping[str, str]
 ) -> dict[CaseSource, CaseSource]:
     """One model's prediction for each of the reference's cases that has one; at least one."""
