@@ -15,6 +15,8 @@ from nnunet_pelvic.inference.contour import Options, contour
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.package import package
 from nnunet_pelvic.service.config import NodeConfig, load_config
+from nnunet_pelvic.service.health import health
+from nnunet_pelvic.service.monitor import monitor
 from nnunet_pelvic.service.node import serve
 from nnunet_pelvic.service.pull import PullConfig, pull
 from nnunet_pelvic.service.status import status
@@ -42,12 +44,14 @@ __all__ = [
     "dvh",
     "evaluate",
     "find_cases",
+    "health",
     "inspect",
     "load_config",
     "load_model",
     "load_protocol",
     "load_template",
     "masks",
+    "monitor",
     "package",
     "protocols",
     "pull",

@@ -13,8 +13,8 @@ COMMAND_LINE = "NNUNET_PELVIC_COMMAND_LINE"  # in the environment, so that a com
 _SWITCHES = "add blind exact exclude-metal force keyholes metrics-only overwrite skip-unpredicted verify xor"
 _VALUES = """add-to cohort compare criteria keep
     cut-above device dose-unit exclude folds host import-folder keys manual-minutes minutes
-    model orientation output plan port protocol pseudonyms ratings send-to series size slurm stage state structure-set
-    template test times tps-dvh unlabelled watch allow width workers"""
+    model orientation output patient patients plan port protocol pseudonyms ratings send-to series size slurm stage
+    state structure-set template test times tps-dvh unlabelled watch allow width workers"""
 ARGUMENTS = {
     **{f"--{option}": f"{option.replace('-', '_')}=True" for option in _SWITCHES.split()},
     **{f"--{option}": f"{option.replace('-', '_')}=" for option in _VALUES.split()},

@@ -10,7 +10,7 @@ from hypothesis import settings
 from nnunet_pelvic.cli import main
 from nnunet_pelvic.paths import ROOTS
 
-pytest_plugins = ["tests.exports", "tests.written_dicom"]
+pytest_plugins = ["tests.browser", "tests.exports", "tests.written_dicom"]
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their networks are tiny
 

@@ -19,7 +19,7 @@ from nnunet_pelvic.scratch import clear_dead_scratch
 
 COMMANDS = (
     "demo", "inspect", "convert", "train", "contour", "derive", "masks", "rtstruct", "evaluate", "dvh", "review",
-    "protocols", "package", "distill", "serve", "status", "pull", "doctor",
+    "protocols", "package", "distill", "serve", "status", "monitor", "pull", "doctor",
 )  # fmt: skip
 REPEAT_SECONDS = 2  # `timeout`, systemd and a closing terminal each send two signals at once
 
@@ -84,6 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
         """Radiotherapy auto-contouring on nnU-Net. Research software: a clinician must review every contour."""
 
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch spends a quarter of a large tile on page faults
+    gc.set_threshold(50_000)  # collections amid the imports would take a fifteenth of a short command
     atexit.register(gc.freeze)  # the last collection would take a tenth of a short command
     arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -1,4 +1,3 @@
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -47,7 +46,6 @@ def command(
     overwrite: Overwrite = False,
 ) -> None:
     """Score predictions against reference contours, and write the report."""
-    gc.set_threshold(50_000)  # collections amid the imports would take a fifteenth of a run without a report
     from nnunet_pelvic.evaluation.evaluate import evaluate
 
     evaluation = evaluate(

@@ -23,7 +23,10 @@ def tls_settings(files: tuple[Path, Path, Path] | None) -> dict[str, Path] | Non
 
 def command(
     config: Annotated[Path | None, Argument(help="A TOML file of settings; options replace its values.")] = None,
-    model: Annotated[Path | None, Option("-m", "--model", help="The model for series that no rule fits.")] = None,
+    model: Annotated[
+        list[Path] | None, Option("-m", "--model", help="The model for series that no rule fits; repeat for more.")
+    ] = None,
+    template: Annotated[str | None, Option("-t", "--template", help="The template that goes with it.")] = None,
     state: Annotated[Path | None, Option(help="A local folder for the queue and the images.")] = None,
     ae_title: AeTitle = None,
     port: Port = None,
@@ -34,6 +37,10 @@ def command(
     import_folder: Annotated[Path | None, Option(help="Write structure sets to this folder.")] = None,
     quiet_seconds: Annotated[float | None, Option(help="The wait after a series' last slice.  [default: 30]")] = None,
     keep_days: Annotated[float | None, Option(help="Delete images after this time.  [default: 7]")] = None,
+    holes: Annotated[str | None, Option(help="keyholes, nested or xor.  [default: keyholes]")] = None,
+    send_quality_page: Annotated[
+        bool, Option("--send-quality-page", help="Send the quality page too, as a DICOM image.")
+    ] = False,
     tls: TlsFiles = None,
     device: Device = None,
 ) -> None:
@@ -42,9 +49,10 @@ def command(
     from nnunet_pelvic.service.node import serve
 
     settings = load_config(
-        config, model=model, state=state, ae_title=ae_title, port=port, host=host, allow=allow or None, send_to=send_to,
-        watch=watch, import_folder=import_folder, quiet_seconds=quiet_seconds, keep_days=keep_days,
-        tls=tls_settings(tls), device=device,
+        config, model=model or None, template=Path(template) if template and Path(template).is_file() else template,
+        state=state, ae_title=ae_title, port=port, host=host, allow=allow or None, send_to=send_to, watch=watch,
+        import_folder=import_folder, quiet_seconds=quiet_seconds, keep_days=keep_days, holes=holes,
+        send_quality_page=send_quality_page or None, tls=tls_settings(tls), device=device,
     )  # fmt: skip
     warnings.filterwarnings("ignore", module="pydicom")  # they quote values from the headers
     for handler in logging.getLogger("nnunet_pelvic").handlers:

@@ -1,6 +1,7 @@
 """What a node is told, by a TOML file, by options, or by both."""
 
 import re
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from pathlib import Path
@@ -42,9 +43,35 @@ def _place(value: object, info: ValidationInfo) -> object:
     return ((info.context or Path()) / Path(text).expanduser()).absolute()
 
 
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _template(value: object, info: ValidationInfo) -> object:
+    """A built-in template keeps its name. Anything else is a path."""
+    from nnunet_pelvic.structures.loading import built_in_templates
+
+    is_built_in = isinstance(value, str) and value.strip().lower() in built_in_templates()
+    return value if is_built_in else _place(value, info)
+
+
 Title = Annotated[str, AfterValidator(_title)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Place = Annotated[Path, BeforeValidator(_place)]
+Models = Annotated[tuple[Place, ...], BeforeValidator(_as_list), Field(min_length=1)]
+TemplateName = Annotated[str | Path, BeforeValidator(_template)]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a series is contoured with: models that fill one structure set, and the template that shapes it."""
+
+    models: tuple[Path, ...]
+    template: Path | str | None = None
+
+    @property
+    def name(self) -> str:
+        return " + ".join(model.name for model in self.models)
 
 
 class Peer(Table):
@@ -90,10 +117,15 @@ class Tls(Table):
 
 
 class Rule(Table):
-    """Series whose headers fit every pattern of `match` get `model`, or are left alone if it is "skip"."""
+    """Series whose headers fit every pattern of `match` get `model` and `template`, or are left alone by "skip"."""
 
     match: dict[str, str] = Field(min_length=1)
-    model: Annotated[Literal["skip"] | Place, Field(union_mode="left_to_right")]
+    model: Annotated[Literal["skip"] | Models, Field(union_mode="left_to_right")]
+    template: TemplateName | None = None
+
+    @property
+    def setup(self) -> Setup | Literal["skip"]:
+        return "skip" if isinstance(self.model, str) else Setup(self.model, self.template)
 
     @field_validator("model", mode="before")
     @classmethod
@@ -135,25 +167,31 @@ class NodeConfig(Endpoint):
 
     format_version: Literal[1] = 1
     state: Place
-    model: Place | None = None
+    model: Models | None = None
+    template: TemplateName | None = None
     rules: tuple[Rule, ...] = ()
     device: str | None = None
+    holes: Literal["keyholes", "nested", "xor"] = "keyholes"
     host: str = Field("127.0.0.1", min_length=1)
     allow: tuple[Sender, ...] = ()
     send_to: Peer | None = None
     watch: Place | None = None
     import_folder: Place | None = None
+    send_quality_page: bool = False
     quiet_seconds: PositiveFloat = 30
     give_up_minutes: PositiveFloat = 60
     retry_seconds: PositiveFloat = 2
     attempts: PositiveInt = 10
     keep_days: PositiveFloat = 7
+    keep_contours_days: PositiveFloat = 90
     max_slices: PositiveInt = 3000
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not self.models:
+        if not self.setups:
             raise ValueError("there is no model; give -m MODEL, or rules")
+        if self.template and not self.model:
+            raise ValueError("this template goes with the default model, and there is none; give it in each rule")
         if not self.allow and not self.watch:
             raise ValueError("nothing can arrive; give --allow AET for each sender, or --watch DIR")
         if not self.send_to and not self.import_folder:
@@ -163,18 +201,29 @@ class NodeConfig(Endpoint):
         return self
 
     @property
-    def models(self) -> set[Path]:
-        return {model for model in (self.model, *(rule.model for rule in self.rules)) if isinstance(model, Path)}
+    def default(self) -> Setup | None:
+        return Setup(self.model, self.template) if self.model else None
 
-    def model_for(self, header: "Dataset") -> Path | Literal["skip"] | None:
-        """What the first rule that fits says; otherwise the default model, if there is one."""
-        return next((rule.model for rule in self.rules if rule.fits(header)), self.model)
+    @property
+    def setups(self) -> list[Setup]:
+        choices = (self.default, *(rule.setup for rule in self.rules))
+        return list(dict.fromkeys(choice for choice in choices if isinstance(choice, Setup)))
+
+    def setup_for(self, header: "Dataset") -> Setup | Literal["skip"] | None:
+        """What the first rule that fits says; otherwise the default, if there is one."""
+        return next((rule.setup for rule in self.rules if rule.fits(header)), self.default)
+
+
+def _from_here(value: object) -> object:
+    """A path among the options is relative to the working folder, and not to the file."""
+    if isinstance(value, list | tuple):
+        return [_from_here(entry) for entry in value]
+    return value.expanduser().absolute() if isinstance(value, Path) else value
 
 
 def load_config(file: Path | str | None = None, **options: Any) -> NodeConfig:
     """The settings in `file`, where `options` other than None do not replace them."""
     path = Path(file) if file else None
     values = read_toml(path, "Correct it; a Windows path needs single quotes.") if path else {}
-    given = {name: value for name, value in options.items() if value is not None}
-    given |= {name: value.expanduser().absolute() for name, value in given.items() if isinstance(value, Path)}
+    given = {name: _from_here(value) for name, value in options.items() if value is not None}
     return validated(NodeConfig, values | given, path)

@@ -20,6 +20,7 @@ from nnunet_pelvic.service import arrival
 from nnunet_pelvic.service.completeness import Slice
 from nnunet_pelvic.service.config import NodeConfig
 from nnunet_pelvic.service.disk import digest, require_room, write_durably
+from nnunet_pelvic.service.ledger import Ledger
 from nnunet_pelvic.service.network import NOT_UNDERSTOOD, OUT_OF_RESOURCES, SUCCESS
 from nnunet_pelvic.service.queue import Queue
 
@@ -48,8 +49,9 @@ class Transfer:
 class Intake:
     """The one writer of the images in the state folder. An object lies in `spool` while it is looked at."""
 
-    def __init__(self, config: NodeConfig, queue: Queue, spool: Path) -> None:
-        self.config, self.queue, self.spool = config, queue, spool
+    def __init__(self, config: NodeConfig, queue: Queue, ledger: Ledger, spool: Path) -> None:
+        self.config, self.queue, self.ledger, self.spool = config, queue, ledger, spool
+        self.inbox = config.state / "inbox"  # structure sets, until it is known whether they answer a delivery
         self.max_bytes = config.max_object_mb * 2**20
         self._lock = threading.Lock()
         self._open: set[Transfer] = set()
@@ -61,8 +63,8 @@ class Intake:
             dataset = open_dicom(BytesIO(content), pixels=False)
             if not kind_of(dataset):
                 raise ValueError("it does not say what it is")
-            if arrival.may_hold_a_target(dataset):
-                return self._take_structure_set(content)
+            if kind_of(dataset) == "RTSTRUCT":
+                return self._take_structure_set(content, arrival.may_hold_a_target(dataset))
             if not arrival.is_image(dataset):
                 return SUCCESS
             image = arrival.identify(dataset)
@@ -84,15 +86,17 @@ class Intake:
         finally:
             file.unlink(missing_ok=True)
 
-    def _take_structure_set(self, content: bytes) -> int:
-        """It may come before its CT or after it, so it waits under the name of their frame of reference."""
+    def _take_structure_set(self, content: bytes, may_hold_a_target: bool) -> int:
+        """One with a target may come before its CT or after it, so it also waits under their frame of reference."""
         try:
             with self._spooled(content) as header, self._lock:
                 folder = self.queue.structure_sets(arrival.frame_name(header))
                 if header.damage or len(list(folder.glob("*.dcm"))) >= MAX_STRUCTURE_SETS:
                     raise ValueError("it cannot be used")
                 require_room(self.config.state, len(content), self.config.min_free_gb)
-                write_durably(folder / f"{digest(header.sop_uid)}.dcm", content)
+                if may_hold_a_target:
+                    write_durably(self._waiting(header), content)
+                write_durably(self.inbox / f"{time.time_ns():020}-{uuid.uuid4().hex}.0", content)
         except ValueError:
             log.warning("Refused a structure set that is damaged, larger than max_object_mb, or one of too many.")
             return NOT_UNDERSTOOD
@@ -100,6 +104,14 @@ class Intake:
             log.warning("Refused a structure set: %s.", error.strerror)
             return OUT_OF_RESOURCES
         return SUCCESS
+
+    def _waiting(self, structure_set: Header) -> Path:
+        return self.queue.structure_sets(arrival.frame_name(structure_set)) / f"{digest(structure_set.sop_uid)}.dcm"
+
+    def forget_structure_set(self, header: Header) -> None:
+        """One that came back edited has been measured, and no CT waits for it."""
+        with self._lock:
+            self._waiting(header).unlink(missing_ok=True)
 
     def add_structure_sets(self, series: str, image: Header) -> None:
         """Put the structure sets in the frame of reference of `image` with its series, where `contour` finds them."""
@@ -123,6 +135,8 @@ class Intake:
             transfer.series.add(image.series)
             try:
                 is_new = self.queue.expect(image, transfer.id, transfer.sender)
+                if not self.ledger.knows(image.series):
+                    self.ledger.note_patient(image.series, dataset.get("PatientID"))
                 if not image.content:
                     return refusal
                 if is_new:

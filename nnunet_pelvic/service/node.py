@@ -5,13 +5,11 @@ import re
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
-from pathlib import Path
 from weakref import WeakKeyDictionary, ref
 
-from filelock import FileLock, Timeout
 from pydicom import Dataset, dcmread
 from pynetdicom import Association
 
@@ -21,41 +19,27 @@ from nnunet_pelvic.files import require_writable
 from nnunet_pelvic.scratch import PRIVATE, clear_dead, held_folder
 from nnunet_pelvic.service.completeness import beyond, doubt, missing, planes
 from nnunet_pelvic.service.config import NodeConfig
-from nnunet_pelvic.service.delivery import deliver
+from nnunet_pelvic.service.contourer import Contourer, Models, drawn_by, model_contourer
+from nnunet_pelvic.service.delivery import deliver, deliver_page
 from nnunet_pelvic.service.disk import digest, write_durably
+from nnunet_pelvic.service.follow_up import FollowUp
+from nnunet_pelvic.service.health import Heart, Pulse, only_node
 from nnunet_pelvic.service.intake import Intake, Transfer
+from nnunet_pelvic.service.ledger import Ledger
 from nnunet_pelvic.service.network import Unreachable, listening, tls_context
 from nnunet_pelvic.service.queue import Job, Queue
 from nnunet_pelvic.service.watch import Watcher
 
 log = logging.getLogger(__name__)
 
-Contourer = Callable[[Path, Path, Path], Sequence[str] | None]
-"""Takes a series' folder, a model and an output folder; writes ``<output>/<case>/rtstruct.dcm``; returns any flags."""
 
+FOLDERS = (".", "images", "results", "structure-sets", "inbox", "delivered")
 DOUBLINGS = 5  # of `retry_seconds`
 REPLACEMENT = "Replaces any earlier structure set of this CT: slices came or changed after that one was made."
 _IDENTIFIERS = (
     "PatientID", "PatientName", "OtherPatientIDs", "PatientBirthDate", "AccessionNumber", "StudyDescription",
     "SeriesDescription",
 )  # fmt: skip
-
-
-def model_contourer(config: NodeConfig) -> Contourer:
-    """Contour with trained models. All are loaded now, so that a bad one or a bad device stops the start."""
-    from nnunet_pelvic.inference.contour import Options, contour
-    from nnunet_pelvic.inference.loading import load_model
-
-    loaded = {path: load_model(path) for path in sorted(config.models)}
-    for path, model in loaded.items():
-        log.info("%s: %s", path, model.identity_on(config.device))
-    options = Options(device=config.device)
-
-    def contourer(images: Path, model: Path, output: Path) -> list[str]:
-        results = contour(images, loaded[model], output, options)
-        return [flag for result in results if result.quality for flag in result.quality.messages]
-
-    return contourer
 
 
 def serve(config: NodeConfig, contourer: Contourer | None = None) -> None:
@@ -71,47 +55,49 @@ def running(config: NodeConfig, contourer: Contourer | None = None) -> Iterator[
     if config.watch and not config.watch.is_dir():
         raise InputError(f"{config.watch} is not a folder, so it cannot be watched. Make it, or correct the path.")
     tls_context(config.tls, incoming=False)  # bad files stop the start, not the first delivery
-    for folder in (config.state, config.state / "images", config.state / "results", config.state / "structure-sets"):
-        folder.mkdir(mode=PRIVATE, parents=True, exist_ok=True)
+    for name in FOLDERS:
+        (config.state / name).mkdir(mode=PRIVATE, parents=True, exist_ok=True)
     if config.import_folder:
         require_writable(config.import_folder)
         config.import_folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(config.state / "lock", timeout=0))
-        except Timeout as error:
-            raise InputError(f"Another node is using {config.state}. Stop it, or give another --state.") from error
-        for folder in (config.state, *config.state.glob("*/*/")):
+        heart = stack.enter_context(only_node(config.state))
+        for folder in (*(config.state / name for name in FOLDERS), *config.state.glob("*/*/")):
             clear_dead(folder)
         queue = stack.enter_context(closing(Queue(config.state, create=True)))
+        ledger = stack.enter_context(closing(Ledger.create(config.state)))
         spool = stack.enter_context(held_folder(config.state, "spool", mode=PRIVATE))
-        node = _Node(config, Intake(config, queue, spool), contourer or model_contourer(config))
+        node = _Node(config, Intake(config, queue, ledger, spool), contourer or model_contourer(config), heart)
         if config.allow:
             stack.enter_context(listening(config, config.host, node.store, senders=config.allow, released=node.release))
             log.info("Listening as %s on %s:%d.", config.ae_title, config.host, config.port)
         pause = min(config.quiet_seconds / 4, 1)
-        for step in (node.check, node.contour, node.send, node.intake.purge):
-            stack.enter_context(_repeating(step, pause))
+        for step in (node.check, node.contour, node.send, node.follow_up.follow_up, node.intake.purge, node.pulse):
+            stack.enter_context(_repeating(step, pause, node.troubles))
         if config.watch:
-            stack.enter_context(_repeating(Watcher(config.watch, node.intake).scan, min(config.quiet_seconds / 4, 5)))
+            watcher = Watcher(config.watch, node.intake)
+            stack.enter_context(_repeating(watcher.scan, min(config.quiet_seconds / 4, 5), node.troubles))
             log.info("Watching %s.", config.watch)
         yield
 
 
 @contextmanager
-def _repeating(step: Callable[[], None], pause_s: float) -> Iterator[None]:
+def _repeating(step: Callable[[], None], pause_s: float, troubles: dict[str, str]) -> Iterator[None]:
+    """While the step keeps failing, `troubles` says so under its name."""
     stop = threading.Event()
+    name = step.__name__
 
     def loop() -> None:
-        trouble = ""
         while not stop.wait(pause_s):
             try:
                 step()
-                trouble = ""
+                troubles.pop(name, None)
             except Exception as error:  # a full disk or a lost share must not end the node
-                before, trouble = trouble, f"{type(error).__name__} {getattr(error, 'strerror', None) or ''}".strip()
-                if trouble != before:
-                    log.error("The step %r failed, and is tried again: %s.", step.__name__, trouble)
+                cause = f"{type(error).__name__} {getattr(error, 'strerror', None) or ''}".strip()
+                trouble = f"The step {name!r} failed, and is tried again: {cause}."
+                if trouble != troubles.get(name):
+                    log.error("%s", trouble)
+                troubles[name] = trouble
 
     thread = threading.Thread(target=loop, name=step.__name__, daemon=True)
     thread.start()
@@ -125,13 +111,23 @@ def _repeating(step: Callable[[], None], pause_s: float) -> Iterator[None]:
 class _Node:
     """The steps of the work. Each has its own thread, and moves series from one state of the queue to the next."""
 
-    def __init__(self, config: NodeConfig, intake: Intake, contourer: Contourer) -> None:
+    def __init__(self, config: NodeConfig, intake: Intake, contourer: Contourer, heart: Heart) -> None:
         self.config = config
         self.intake = intake
         self.queue = intake.queue
         self.contourer = contourer
         self.transfers: WeakKeyDictionary[Association, Transfer] = WeakKeyDictionary()
         self.started = time.time()
+        self.heart = heart
+        self.follow_up = FollowUp(config, intake)
+        self.troubles: dict[str, str] = {}
+
+    def pulse(self) -> None:
+        """Tell `status` that the node works, and what a person should know."""
+        models = self.contourer.identities if isinstance(self.contourer, Models) else ()
+        troubles = tuple(self.troubles.copy().values())
+        drifts = tuple(self.follow_up.drifts.values())
+        self.heart.beat(Pulse(ready=True, models=models, troubles=troubles, drifts=drifts))
 
     def store(self, association: Association, content: bytes) -> int:
         if association not in self.transfers:
@@ -219,20 +215,22 @@ class _Node:
                 self._failed(job, _anonymous(f"{type(error).__name__}: {error}", header))
 
     def _contour(self, job: Job, header: Dataset) -> None:
-        model = self.config.model_for(header)
-        if model is None:
+        setup = self.config.setup_for(header)
+        if setup is None:
             raise InputError("No rule fits its headers, and there is no default model. Add one, and retry it.")
-        if model == "skip":
+        if setup == "skip":
             self._move(job, "skipped", "A rule says so.")
             return
         with held_folder(self.config.state, "contouring", mode=PRIVATE) as scratch:
-            flags = self.contourer(self.queue.images(job.id), model, scratch) or ()
+            flags = self.contourer(self.queue.images(job.id), setup, scratch) or ()
             results = list(scratch.glob("*/rtstruct.dcm"))
             if len(results) != 1:
                 raise InputError(f"It gave {len(results)} structure sets, not one. Send each scan as its own series.")
             structure_set = dcmread(results[0])
             for report in results[0].parent.glob("quality.*"):
                 write_durably(self.queue.result(job).with_name(report.name), report.read_bytes())
+            for model in drawn_by(results[0].parent):
+                log.info("Series %s: drawn by %s.", job.id, model)
         study = structure_set.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
         images = study.RTReferencedSeriesSequence[0].ContourImageSequence
         left_out = beyond(self.queue.slices(job.id), {digest(image.ReferencedSOPInstanceUID) for image in images})
@@ -265,7 +263,15 @@ class _Node:
                 else:
                     self._failed(job, reason)
             else:
-                self._move(job, "sent", job.notes)
+                self._delivered(job)
+
+    def _delivered(self, job: Job) -> None:
+        result = self.queue.result(job)
+        picture = result.with_name("quality.png")
+        has_page = self.config.send_quality_page and picture.exists()
+        mishap = deliver_page(result, picture, self.config) if has_page else ""
+        self.follow_up.keep(job)
+        self._move(job, "sent", f"{mishap} {job.notes}".strip())
 
 
 def _anonymous(message: str, header: Dataset) -> str:

@@ -1,24 +1,24 @@
-"""The node's memory: one SQLite file, in which every step is a transaction. It holds no patient identifier."""
+"""The node's memory: the state of every series. It holds no patient identifier."""
 
-import sqlite3
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.service.completeness import Slice
+from nnunet_pelvic.service.database import Database
+
+if TYPE_CHECKING:
+    from nnunet_pelvic.evaluation.monitoring.records import Record
 
 FORMAT_VERSION = 1
 FILE_NAME = "queue.sqlite"
 
 State = Literal["receiving", "contouring", "sending", "sent", "skipped", "set aside"]
 
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE series (
     id TEXT PRIMARY KEY, sender TEXT, received REAL, state TEXT DEFAULT 'receiving', reason TEXT DEFAULT '',
     revision INTEGER DEFAULT 0, arrivals INTEGER DEFAULT 0, attempts INTEGER DEFAULT 0, due REAL DEFAULT 0,
@@ -34,8 +34,6 @@ CREATE TABLE transfers (
 ) WITHOUT ROWID;
 CREATE INDEX transfers_by_id ON transfers (id);
 CREATE TABLE watched (file TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
 _JOBS = "SELECT *, (SELECT count(*) FROM slices WHERE slices.series = series.id) AS slices FROM series"
 
@@ -54,6 +52,7 @@ class Job:
         offered: The first revision whose result may have reached the destination, or 0.
         purged: Whether its images have been deleted.
         notes: What the reader of its structure set should know, such as quality flags.
+        record: Which models drew its structure set, and what came back. Only `status` fills it in.
     """
 
     id: str
@@ -70,6 +69,7 @@ class Job:
     offered: int
     purged: bool
     notes: str
+    record: "Record | None" = field(default=None, compare=False)
 
     @property
     def replaces(self) -> bool:
@@ -77,43 +77,14 @@ class Job:
         return 0 < self.offered < self.revision
 
 
-class Queue:
-    """The queue in a state folder. Threads may share one, and other processes may open their own."""
+class Queue(Database):
+    """The queue in a state folder."""
 
     def __init__(self, state: Path, *, create: bool = False) -> None:
-        self.state, self._lock = state, threading.Lock()
-        path = state / FILE_NAME
-        if not create and not path.is_file():
+        self.state = state
+        if not create and not (state / FILE_NAME).is_file():
             raise InputError(f"{state} holds no queue. Give the folder that `serve` has as --state.")
-        try:
-            self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
-            self._db.row_factory = sqlite3.Row
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-            if create and not self._read("SELECT name FROM sqlite_master"):
-                self._db.executescript(_SCHEMA)
-            version = self._read("PRAGMA user_version")[0][0]
-        except sqlite3.Error as error:
-            raise InputError(f"{path} cannot be opened: {error}. Check its owner, or use another --state.") from error
-        if version != FORMAT_VERSION:
-            self.close()
-            raise InputError(
-                f"{path} has format version {version}, and this program reads version {FORMAT_VERSION}. "
-                "Use the version of nnunet-pelvic that wrote it, or another --state."
-            )
-
-    def close(self) -> None:
-        with self._lock:
-            self._db.close()
-
-    def _read(self, query: str, *values: object) -> list[sqlite3.Row]:
-        with self._lock:
-            return self._db.execute(query, values).fetchall()
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield self._db
+        super().__init__(state / FILE_NAME, FORMAT_VERSION, _SCHEMA if create else None)
 
     def images(self, series: str) -> Path:
         return self.state / "images" / series

@@ -136,28 +136,3 @@ def study(shared_clinic) -> Clinic:
         clinic.rtstruct(export, f"near/{name}/RS.dcm", clinic.organs(number, 1) | odd)
     shutil.rmtree(clinic.cohort("far", 3) / "MRN1003")
     return clinic
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on the PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def tab(browser):
-    """A page that fails its test on a script error, or on any request for more than the file itself."""
-    page, faults = browser.new_context().new_page(), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on(
-        "request",
-        lambda request: (
-            request.is_navigation_request() or request.url[:5] in ("data:", "blob:") or faults.append(request.url)
-        ),
-    )
-    yield page
-    page.context.close()
-    assert not faults

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from nnunet_pelvic.errors import InputError
-from nnunet_pelvic.service.config import load_config
+from nnunet_pelvic.service.config import Setup, load_config
 from nnunet_pelvic.service.status import status
 
 SETTINGS = 'state = "state"\nmodel = "m"\nallow = ["CT1"]\nsend_to = "TPS@127.0.0.1:104"\n'
@@ -84,13 +84,25 @@ def test_a_settings_file_is_read_from_its_own_folder_and_defaults_to_loopback(tm
     assert (config.state, config.port, config.host) == (tmp_path / "state", 105, "127.0.0.1")
 
 
+def test_a_rule_takes_a_list_of_models_and_a_template_by_name_or_path(tmp_path):
+    rules = 'rules = [{match = {Modality = "CT"}, model = ["a", "b"], template = "t.toml"}]\n'
+    (file := tmp_path / "node.toml").write_text(SETTINGS + rules + 'template = "prostate-cancer"')
+    assert load_config(file).setups == [
+        Setup((tmp_path / "m",), "prostate-cancer"),
+        Setup((tmp_path / "a", tmp_path / "b"), tmp_path / "t.toml"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("allow", "alow", r"alow is no known key \(did you mean allow"),
         ('["CT1"]', "[]", "allow="),
-        ('"m"', '["a", "b"]', r"file: model: it takes one path in quotes, not \['a', 'b'\]\. Correct"),
-        ('model = "m"', 'rules = [{match = {Modality = "CT"}, model = ["a"]}]', "file: model of rule 1: it takes one"),
+        ('"m"', '["a", 5]', r"file: model: it takes one path in quotes, not 5\. Correct"),
+        ('"m"', "[]", "file: model: .*at least 1"),
+        ('model = "m"', 'rules = [{match = {Modality = "CT"}, model = [5]}]', "file: model of rule 1: it takes one"),
+        ('model = "m"', 'template = "t"\nrules = [{match = {Modality = "CT"}, model = "m"}]', "give it in each rule"),
+        ('model = "m"', 'model = "m"\nholes = "round"', "holes: .*'keyholes', 'nested' or 'xor'"),
         ("CT1", "A_TITLE_THAT_IS_TOO_LONG", "16"),
         (":104", "", "AET@HOST:PORT"),
         ('"m"', r'"C:\new"', "single quotes"),

@@ -1,6 +1,7 @@
 """The node with a trained model in place of the light contourer."""
 
 import shutil
+from collections import Counter
 
 import pytest
 from pydicom import dcmread
@@ -56,6 +57,50 @@ def test_an_open_end_is_cut_2_cm_past_a_target_that_came_with_the_ct(tps, traine
         tps.send(datasets)
         tps.job("sent")
     assert top(tps.received[0], "Tube") == pytest.approx(top(datasets[-1], "PTV") + 20, abs=3)
+
+
+TEMPLATE = """
+[[structures]]
+name = "Kugel_L"
+from = ["1:Ball_L"]
+
+[[structures]]
+name = "Ball_R"
+from = ["2:Ball_R"]
+
+[[structures]]
+name = "Shell"
+from = ["Kugel_L"]
+wall_mm = 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("holes", "form", "most_on_a_slice"),
+    [(None, "CLOSED_PLANAR", 1), ("nested", "CLOSED_PLANAR", 2), ("xor", "CLOSEDPLANAR_XOR", 2)],
+)
+def test_a_rule_with_two_models_and_a_template_gives_holes_in_the_chosen_form(
+    tps, trained, tmp_path, holes, form, most_on_a_slice
+):
+    (tmp_path / "clinic.toml").write_text(TEMPLATE)
+    rule = {"match": {"Modality": "CT"}, "model": [trained.model] * 2, "template": tmp_path / "clinic.toml"}
+    with running(tps.config(model=None, rules=[rule], holes=holes)):
+        tps.send(map(dcmread, write_export(toy_case(7), tmp_path / "ct", structures=False).iterdir()))
+        job = tps.job("sent")
+    (structure_set,) = tps.received
+    assert [roi.ROIName for roi in structure_set.StructureSetROISequence] == ["Kugel_L", "Ball_R", "Shell"]
+    shell = structure_set.ROIContourSequence[2].ContourSequence
+    assert {contour.ContourGeometricType for contour in shell} == {form}
+    assert max(Counter(contour.ContourData[2] for contour in shell).values()) == most_on_a_slice
+    assert list(job.record.contours) == ["Kugel_L", "Ball_R"]  # the shell only follows its source
+
+
+@pytest.mark.parametrize(("template", "message"), [(None, "More than one model"), ("2:Bal_R", "Bal_R")])
+def test_models_that_clash_or_a_mistyped_template_stop_the_start(clinic, trained, tmp_path, template, message):
+    (tmp_path / "clinic.toml").write_text(TEMPLATE.replace("2:Ball_R", template or ""))
+    config = clinic.config(model=[trained.model] * 2, template=template and tmp_path / "clinic.toml")
+    with pytest.raises(InputError, match=message), running(config):
+        pass
 
 
 def top(structure_set, name):
