@@ -134,7 +134,7 @@ def main(arguments: argparse.Namespace) -> None:
             )
             for cohort in cohorts
         }
-        for cohort, recipe, seed in product(cohorts, recipes, range(arguments.seeds)):
+        for seed, cohort, recipe in product(range(arguments.seeds), cohorts, recipes):
             plans, output = prepared[cohort].result()[recipe], scratch / cohort / f"{recipe}-{seed}"
             run = pool.submit(run_one, plans, seed, arguments.minutes, scratch / cohort, output)
             runs.setdefault((cohort, recipe), []).append(run)
