@@ -1,5 +1,6 @@
 """The template: the single owner of what a clinic receives."""
 
+import unicodedata
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, Self
@@ -26,10 +27,15 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _as_typed(name: str) -> str:
+    """Word processors put in spaces that do not break, and some systems store an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
+
+
 def _source(name: str) -> str:
     if not plain(name.rpartition(":")[2] or name):
         raise ValueError(f"{name!r} names no structure")
-    return name
+    return _as_typed(name)
 
 
 def _sources(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -37,6 +43,7 @@ def _sources(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Margin = Annotated[float, BeforeValidator(_number), Field(ge=-MAX_MARGIN_MM, le=MAX_MARGIN_MM)]
+Text = Annotated[str, AfterValidator(_as_typed), AfterValidator(writable_name)]
 Sources = Annotated[Names, AfterValidator(_sources)]
 
 
@@ -109,7 +116,7 @@ class Entry(Table):
         optional: Whether it is left out, without a flag, where a source is lacking.
     """
 
-    name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(writable_name)]
+    name: Annotated[Text, Field(min_length=1, max_length=64)]
     color: RoiColor | None = None
     kind: RoiKind | None = None
     fma: PositiveInt | None = None
@@ -172,7 +179,7 @@ class Template(Table):
     format_version: Literal[1] = 1
     name: str = Field("template", min_length=1, max_length=64)
     description: str = ""
-    label: Annotated[str, Field(min_length=1, max_length=KEPT_CHARACTERS), AfterValidator(writable_name)] | None = None
+    label: Annotated[Text, Field(min_length=1, max_length=KEPT_CHARACTERS)] | None = None
     structures: tuple[Entry, ...] = Field(min_length=1, max_length=MAX_STRUCTURES)
 
     @model_validator(mode="before")

@@ -77,7 +77,8 @@ def test_with_the_template_what_is_derived_is_scored_too(run, tmp_path):
     evaluation = evaluate(run / "p", run / "out", tmp_path / "report", template=run / "t.toml", metrics_only=True)
     assert [score.structure for score in evaluation.scores] == ["Kugel", "Rohr", "Rohr_PRV"]
     tube, prv = (score.metrics for score in evaluation.scores[1:])
-    assert tube.dsc < prv.dsc < 1
+    delivered = json.loads((run / "out/p/quality.json").read_text())["structures"]["Rohr_PRV"]
+    assert prv.prediction_cc == pytest.approx(delivered["volume_cc"], abs=0.01)
     assert prv.reference_cc > 1.8 * tube.reference_cc  # a radius of 13 mm for 9, less the PTV
     assert evaluation.clipped == ("Rohr", "Rohr_PRV")
 

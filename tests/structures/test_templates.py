@@ -49,6 +49,11 @@ def test_a_file_from_notepad_reads_the_same(tmp_path):
     assert load_template(tmp_path / "t.toml") == load_template("prostate-cancer")
 
 
+def test_a_name_pasted_from_a_word_processor_means_the_entry_that_was_typed():
+    first, second = template({"name": "Tarm ö"}, {"name": "B", "from": "Tarm\xa0o\u0308"}).structures
+    assert second.parts == (first.name,)
+
+
 @pytest.mark.parametrize(
     ("name", "protocol"),
     [
