@@ -41,6 +41,9 @@ class DicomCase(CaseSource):
     def dose(self) -> Volume | None:
         return self.scan.dose()
 
+    def dose_assumption(self) -> str:
+        return self.scan.dose_assumption()
+
     def approval(self) -> str:
         return self.scan.approval()
 

@@ -74,6 +74,10 @@ class CaseSource(ABC):
     def dose(self) -> Volume | None:
         """The dose in Gy on its own grid, or None if there is none."""
 
+    def dose_assumption(self) -> str:
+        """What `dose` has to assume; empty if nothing."""
+        return ""
+
     def approval(self) -> str:
         """APPROVED, UNAPPROVED or REJECTED, of the structure set that is read or that the masks came from; or empty."""
         return ""

@@ -12,7 +12,6 @@ from nnunet_pelvic.cohort.dose_image import is_dose_file, read_dose_image
 from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.cohort.tree import Tree, is_zip
-from nnunet_pelvic.dicom.dose import assumption
 from nnunet_pelvic.dicom.index import Header, read_header
 from nnunet_pelvic.dicom.scan import Choice, Scan
 from nnunet_pelvic.dicom.structure_set import read_structure_set
@@ -84,7 +83,7 @@ def read_with_dose(structures: Path, dose: Path, choice: Choice, unit: str | Non
     if scan.doses and unit:
         raise InputError(f"{dose} is DICOM, which states its own unit. Leave out --dose-unit.")
     volume = scan.dose() or read_dose_image(_dose_image(dose, files), unit, found)
-    assumed = assumption([header.file for header in scan.dose_files]) if any(h.groups for h in scan.doses) else ""
+    assumed = scan.dose_assumption()
     grid = None
     try:
         if case is not None:

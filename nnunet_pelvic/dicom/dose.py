@@ -83,8 +83,12 @@ def assumption(files: list[Path]) -> str:
 
 
 def _is_lone_first_group(doses: list[_File], plan: Path | None) -> bool:
-    """That is how Pinnacle exports the total of a plan with one prescription."""
-    return plan is None and len(doses) == 1 and doses[0].summation == "FRACTION" and doses[0].groups <= {1}
+    """By the standard that is a part of a plan, but Pinnacle so exports the total of a plan with one prescription."""
+    if plan is not None or len(doses) > 1:
+        return False
+    (dose,) = doses
+    is_first_group = dose.summation == "FRACTION" and dose.groups <= {1}
+    return is_first_group and "pinnacle" in code(dose.header, "ManufacturerModelName").lower()
 
 
 def _choose(files: list[Path], frame: str | None) -> tuple[list[_File], Path | None]:

@@ -171,6 +171,12 @@ class Scan:
         frame = next(iter(stated or self.frames), None)
         return read_dose([header.file for header in files], frame_of_reference=frame) if files else None
 
+    def dose_assumption(self) -> str:
+        from nnunet_pelvic.dicom.dose import assumption
+
+        may_be_a_part = any(header.groups for header in self.doses)
+        return assumption([header.file for header in self.dose_files]) if may_be_a_part else ""
+
     @cached_property
     def dose_files(self) -> list[Header]:
         """The doses that `dose` chooses from, with their plan."""

@@ -43,17 +43,20 @@ class DoseScorer:
             return scores
         planned = self.planned.get(source.name)
         aligned = _like_with_like(aligned)
-        reference = {key: self._dose(roi, dose, aligned, planned) for key, roi in aligned.reference.items()}
+        assumed = source.dose_assumption()
+        reference = {key: self._dose(roi, dose, assumed, aligned, planned) for key, roi in aligned.reference.items()}
         dosed = []
         for score in scores:
             roi = aligned.predicted[score.model].get(score.structure)
-            predicted = self._dose(roi, dose, aligned) if roi else None
+            predicted = self._dose(roi, dose, assumed, aligned) if roi else None
             dosed.append(replace(score, reference_dose=reference.get(score.structure), prediction_dose=predicted))
         return dosed
 
-    def _dose(self, roi: Roi, dose: Volume, aligned: Aligned, planned: dict[str, Dvh] | None = None) -> Dose:
+    def _dose(
+        self, roi: Roi, dose: Volume, assumed: str, aligned: Aligned, planned: dict[str, Dvh] | None = None
+    ) -> Dose:
         dvh = compute_dvh(roi.shape, dose, scan=aligned.grid)
-        row = dvh_row(roi.name, dvh, self.indices)
+        row = dvh_row(roi.name, dvh.assuming(assumed), self.indices)
         if planned:
             row |= cross_check(dvh, find_reference(roi.written, planned), self.indices)
         if not dvh.covered:

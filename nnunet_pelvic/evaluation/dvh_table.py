@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -117,7 +116,7 @@ def _rows(
 
     rows = []
     for name, roi, dvh in found:
-        row = dvh_row(name, replace(dvh, remark=". ".join(filter(None, (dvh.remark, case.assumption)))), wanted)
+        row = dvh_row(name, dvh.assuming(case.assumption), wanted)
         if protocol is not None:
             row["roi"] = roi
         if compare is not None:

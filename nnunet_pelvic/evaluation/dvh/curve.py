@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -104,6 +104,9 @@ class Dvh:
     @classmethod
     def without_dose(cls, volume_cc: float | None, coverage_pct: float | None, remark: str) -> Self:
         return cls(np.empty(0), np.empty(0), volume_cc, coverage_pct, remark=remark)
+
+    def assuming(self, assumption: str) -> Self:
+        return replace(self, remark=". ".join(filter(None, (self.remark, assumption))))
 
     @property
     def empty(self) -> bool:

@@ -54,8 +54,16 @@ def test_a_faulty_roi_has_a_row_that_says_why(export, tmp_path):
     assert faulty["volume_cc"] is None and "SPLINE" in faulty["note"]
 
 
-def test_a_lone_first_fraction_group_says_so_in_every_row(export, tmp_path):
-    (row,) = dvh_table(*export.save(tmp_path, export.structure_set(), plan_and_dose(export, 1)[1], ct=False))
+def test_a_lone_first_fraction_group_is_not_taken_for_the_plan(export, tmp_path):
+    with pytest.raises(InputError, match="not their RTPLAN"):
+        dvh_table(*export.save(tmp_path, export.structure_set(), plan_and_dose(export, 1)[1], ct=False))
+
+
+def test_pinnacles_lone_fraction_group_is_read_and_says_so_in_every_row(export, tmp_path):
+    dose = plan_and_dose(export, 1)[1]
+    dose.ManufacturerModelName = "Pinnacle3"
+    (row,) = dvh_table(*export.save(tmp_path, export.structure_set(), dose, ct=False))
+    assert row["dmean_gy"] == 50
     assert "fraction group 1" in row["note"]
 
 

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from pydicom import dcmread
 
 from nnunet_pelvic.dicom.index import read_header
 from nnunet_pelvic.evaluation.evaluate import evaluate
@@ -57,6 +58,16 @@ def test_the_dose_is_read_in_both_sets_of_contours(results):
     ]
     assert [float(row["dmean_gy"]) for row in bladder] == pytest.approx([8.5, 9.5, 11.5], abs=0.05)
     assert float(bladder[0]["v7gy_pct"]) == pytest.approx(65, abs=1)
+
+
+def test_what_is_assumed_of_the_dose_stands_in_its_table(clinic):
+    export = clinic.dicom("p", clinic.organs())
+    (file,) = export.glob("RD*")
+    dose = dcmread(file)
+    dose.update({"DoseSummationType": "FRACTION", "ManufacturerModelName": "Pinnacle3"})
+    dose.save_as(file)
+    clinic.score(export, clinic.masks("model", clinic.organs(shift=1)), metrics_only=False)
+    assert "fraction group 1" in (clinic.root / "out/dvh.csv").read_text("utf-8")
 
 
 def test_equal_volumes_in_different_formats_do_not_differ(results):
