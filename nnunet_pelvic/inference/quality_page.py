@@ -18,7 +18,7 @@ from nnunet_pelvic.inference.quality import DoubtfulSlice, Quality, StructureQua
 
 PANELS, ROWS, LINES = 6, 20, 16
 LINE_CHARACTERS, NAME_CHARACTERS = 115, 26
-COLUMNS = {"Structure": 0.06, "Confidence": 0.28, "Volume (cc)": 0.44, "Check slices at z (mm)": 0.58}
+COLUMNS = {"Structure": 0.06, "Confidence": 0.3, "Volume (cc)": 0.47, "Check slices at z (mm)": 0.61}
 NAME_LINE = 44
 TABLE_END = 0.665
 WINDOW_HU = (-160, 240)
@@ -58,7 +58,7 @@ def _about(scan: CaseSource) -> tuple[str, str]:
     patient = " · ".join(filter(None, [name[:NAME_LINE], text(header, "PatientID")])) or scan.name
     day = re.fullmatch(r"(\d{4})\D?(\d\d)\D?(\d\d)", code(header, "SeriesDate") or code(header, "StudyDate"))
     series = f"{code(header, 'SeriesNumber')} {text(header, 'SeriesDescription')}".strip()
-    parts = [day and f"CT of {'-'.join(day.groups())}", series and f"series {series}", contoured]
+    parts = [day and f"CT of {'-'.join(day.groups())}", series and f"Series {series}", contoured]
     return patient, " · ".join(filter(None, parts))
 
 
@@ -90,7 +90,8 @@ def _draw_table(page: _Page, rows: list[tuple[str, StructureQuality]], top: floa
         page.write(x, top, heading, bold=True)
     for row, (name, structure) in enumerate(rows):
         slices = ", ".join(f"{part.z_mm:g}" for part in structure.check_first)
-        cells = name[:NAME_CHARACTERS], f"{structure.confidence:.2f}", f"{structure.volume_cc:.1f}", slices
+        interval = " ({:.2f}\N{EN DASH}{:.2f})".format(*structure.interval) if structure.interval else ""
+        cells = name[:NAME_CHARACTERS], f"{structure.confidence:.2f}{interval}", f"{structure.volume_cc:.1f}", slices
         for x, cell in zip(COLUMNS.values(), cells, strict=True):
             page.write(x, top - 0.02 - row * step, cell, WARNING if structure.flags else INK, size=min(9, step * 680))
     return top - 0.02 - len(rows) * step

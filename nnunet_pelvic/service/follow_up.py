@@ -1,9 +1,11 @@
 """After delivery: the node keeps what it sent, and measures the edits when the structure set comes back."""
 
+import hashlib
 import logging
 import sqlite3
 import time
 from collections import Counter
+from dataclasses import replace
 from datetime import datetime
 from math import inf
 from pathlib import Path
@@ -16,11 +18,12 @@ from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.dicom.elements import code, items, open_dicom
 from nnunet_pelvic.dicom.index import Header, read_header
 from nnunet_pelvic.dicom.placement import on_one_stack
-from nnunet_pelvic.dicom.structure_set import read_structure_set
+from nnunet_pelvic.dicom.structure_set import StructureSet, read_structure_set
 from nnunet_pelvic.evaluation.monitoring.delivered import read_delivery
 from nnunet_pelvic.evaluation.monitoring.edits import InMemory, Unrelated, measure_edits
 from nnunet_pelvic.evaluation.monitoring.records import Record
 from nnunet_pelvic.evaluation.monitoring.result import Monitoring
+from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.service.config import NodeConfig
 from nnunet_pelvic.service.disk import digest
 from nnunet_pelvic.service.intake import DAY_S, Intake
@@ -115,18 +118,26 @@ class FollowUp:
         attempt.unlink()
 
     def _measure(self, file: Path) -> None:
+        """Each set is looked at once. So one that came with the CT is no edit, even if it is sent again later."""
         dataset, header = _headers(file)
-        found = self._delivered(dataset, header, arrived=file.stat().st_mtime)
-        if found is None:
-            return
-        entry, frame = found
-        if not self.ledger.contours(entry.id).exists():
+        entry, frame = self._delivered(dataset, header, arrived=file.stat().st_mtime) or (None, None)
+        returned = read_structure_set(file, *filter(None, [frame, *header.frames]))
+        name = self.ledger.digest(dataset.get("PatientID"), header.sop_uid, header.series, _content(returned))
+        if not self.ledger.has_seen(name):
+            self.ledger.note_seen(name, entry and self._updated(entry, on_one_stack(returned)))
+            self._has_news = True
+        if entry and entry.scan in self._scans(dataset, header):
+            self.intake.forget_structure_set(header)
+
+    def _updated(self, entry: Entry, returned: StructureSet) -> Entry | None:
+        """The entry with the edits in a set that answers it. None if there is nothing to measure."""
+        contours = self.ledger.contours(entry.id)
+        if not contours.exists():
             log.warning("Series %s: a structure set came back after keep_contours_days, too late.", entry.series)
-            return
-        delivery = read_contours(self.ledger.contours(entry.id))
-        returned = on_one_stack(read_structure_set(file, frame))
+            return None
+        delivery = read_contours(contours)
         source = InMemory(
-            path=file,
+            path=returned.file,
             rois=returned.structures,
             scan=delivery.grid,
             status=returned.approval,
@@ -136,18 +147,11 @@ class FollowUp:
             review, edits = measure_edits(delivery, source)
         except Unrelated:
             log.info("Series %s: a structure set came with none of the delivered structures.", entry.series)
-            return
+            return None
         record = entry.record.after(review, edits)
-        if not self.ledger.note_return(entry, record, self.ledger.digest(entry.id, header.sop_uid, review, edits)):
-            outcome = "It has come before."
-        elif record is entry.record:
-            outcome = f"The {record.review} one before it stands."
-        else:
-            outcome = _summary(record)
-            self._has_news = True
+        outcome = f"The {record.review} one before it stands." if record is entry.record else _summary(record)
         log.info("Series %s: its structure set came back %s. %s", entry.series, review, outcome)
-        if entry.scan in self._scans(dataset, header):
-            self.intake.forget_structure_set(header)
+        return replace(entry, record=record)
 
     def _scans(self, dataset: Dataset, header: Header) -> set[str]:
         return {self.ledger.digest(dataset.get("PatientID"), series) for series in header.series}
@@ -203,6 +207,16 @@ def _headers(file: Path) -> tuple[Dataset, Header]:
     if header is None or header.damage:
         raise ValueError("it is damaged")
     return open_dicom(file, pixels=False), header
+
+
+def _content(structure_set: StructureSet) -> str:
+    """A digest that does not depend on how the set was encoded."""
+    content = hashlib.sha256(structure_set.approval.encode())
+    for roi in structure_set.structures:
+        content.update(roi.name.encode(errors="replace"))
+        for polygon in roi.shape.polygons if isinstance(roi.shape, Contours) else ():
+            content.update(polygon.tobytes())
+    return content.hexdigest()
 
 
 def _summary(record: Record) -> str:

@@ -34,7 +34,7 @@ CREATE TABLE IF NOT EXISTS deliveries (
 );
 CREATE INDEX IF NOT EXISTS deliveries_by_series ON deliveries (series);
 CREATE INDEX IF NOT EXISTS deliveries_by_frame ON deliveries (frame);
-CREATE TABLE IF NOT EXISTS returns (id TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
 """
 
 
@@ -119,13 +119,16 @@ class Ledger(Database):
         rows = self._read(f"SELECT * FROM deliveries WHERE {where} ORDER BY made", *equal.values())
         return [_entry(**row) for row in rows]
 
-    def note_return(self, entry: Entry, record: Record, returned: str) -> bool:
-        """Replace the entry's record, unless the set with the digest `returned` has come back before."""
+    def has_seen(self, structure_set: str) -> bool:
+        return bool(self._read("SELECT 1 FROM seen WHERE id = ?", structure_set))
+
+    def note_seen(self, structure_set: str, updated: Entry | None) -> None:
+        """Remember the digest of a structure set that came in, and in the same step what it has changed."""
         with self._transaction() as db:
-            is_new = db.execute("INSERT OR IGNORE INTO returns VALUES (?)", (returned,)).rowcount == 1
-            if is_new:
-                db.execute("UPDATE deliveries SET record = ? WHERE id = ?", (record.model_dump_json(), entry.id))
-        return is_new
+            db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (structure_set,))
+            if updated:
+                record = updated.record.model_dump_json()
+                db.execute("UPDATE deliveries SET record = ? WHERE id = ?", (record, updated.id))
 
     def records(self) -> list[Record]:
         """One for each series. Of a series that was contoured again, the latest that has edits, or else the latest."""

@@ -87,14 +87,13 @@ def test_the_set_of_another_patient_or_of_another_ct_in_the_frame_is_no_edit(tps
     assert send_back(tps, stranger, other_phase).review == "not returned"
 
 
-def test_a_set_that_came_with_the_ct_is_no_edit(tps):
+def test_a_set_that_came_with_the_ct_is_no_edit_even_if_it_comes_again(tps):
     datasets = sorted(map(dcmread, write_export(toy_case(7), tps.folder / "all").iterdir()), key=lambda d: d.Modality)
     datasets[-1].ApprovalStatus = "APPROVED"
     with tps.node(draw):
         tps.send(datasets)
         tps.job("sent")
-        tps.until(lambda: not list((tps.state / "inbox").iterdir()))
-    assert status(tps.state)[0].record.review == "not returned"
+        assert send_back(tps, datasets[-1]).review == "not returned"
 
 
 def test_a_set_that_cannot_be_measured_holds_up_no_other(tps, sent):

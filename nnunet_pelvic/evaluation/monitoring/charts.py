@@ -43,8 +43,8 @@ TRAITS = (
     Measure("length_mm", "scanned length"),
     Measure("diameter_mm", "body diameter"),
     Measure("noise_hu", "noise", "{:.1f} HU"),
-    Measure("fat_hu", "CT number of fat", "{:.0f} HU"),
-    Measure("soft_tissue_hu", "CT number of soft tissue", "{:.0f} HU"),
+    Measure("fat_hu", "fat", "{:.0f} HU"),
+    Measure("soft_tissue_hu", "soft tissue", "{:.0f} HU"),
 )
 
 
