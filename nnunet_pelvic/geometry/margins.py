@@ -6,10 +6,11 @@ cross-section at that height. Shrinking is growing what lies outside.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from threadpoolctl import ThreadpoolController
 
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.solid import Solid, below_zero
@@ -68,11 +69,17 @@ def _swept(solid: Solid, reach: Reach, grid: Grid, sign: int) -> Solid:
     sweep = _Sweep(Surface(solid, lattice, kept), reach, sign, _discs(reach, grid))
     lowest = heights[max(solid.slices[0] - 1, 0)] - (down if sign > 0 else 0)
     highest = heights[min(solid.slices[-1] + 1, len(heights) - 1)] + (up if sign > 0 else 0)
-    for k in np.flatnonzero((grid.planes > lowest - TOUCH_MM) & (grid.planes < highest + TOUCH_MM)):
-        result.regions[k] = below_zero(sweep.at(float(grid.planes[k])), lattice.corner, lattice.pixel_mm)
+    with _thread_pools().limit(limits=1):  # the calls are so short that threads double their cost on a busy machine
+        for k in np.flatnonzero((grid.planes > lowest - TOUCH_MM) & (grid.planes < highest + TOUCH_MM)):
+            result.regions[k] = below_zero(sweep.at(float(grid.planes[k])), lattice.corner, lattice.pixel_mm)
     if solid.grid is grid and reach[:2].min() < EXACT_BELOW_MM:
         return result | solid if sign > 0 else result & solid
     return result
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 class _Sweep:
