@@ -3,12 +3,16 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import numpy as np
 import pytest
+import SimpleITK as sitk
 
 from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.mask_folder import ImageCase
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.phantoms.export import write_export
+from tests.toy import toy_case
 
 
 @pytest.mark.parametrize("file", ["imagesTr/case_0001_0000.nii.gz", "held_out/case_0002/ct.nii.gz", "dataset.json"])
@@ -23,19 +27,34 @@ def test_a_truncated_file_is_named_and_then_mended(cohort, protocol, file):
     assert path.read_bytes() == whole
 
 
-@pytest.mark.parametrize("command", ["convert", "masks"])
-def test_a_command_that_runs_out_of_room_fails_and_leaves_no_image(cohort, protocol, cli, tmp_path, command):
+@pytest.fixture(params=["convert", "masks"])
+def limited(request, protocol, cli, tmp_path):
+    """Run a command on a DICOM CT of 125 kB, which packs to 70 kB, while no file may pass a size."""
     resource = pytest.importorskip("resource")
-    export = cohort(1)
-    options = ("-d", 1, "-p", protocol) if command == "convert" else ("-o", tmp_path / "out")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
-    try:
-        outcome = cli(command, export, *options)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert outcome.status == 1
-    assert all(export in file.parents for file in tmp_path.rglob("*.nii.gz"))
+    export = write_export(toy_case(0), tmp_path / "export")
+    protocol.write_text('name = "own"\nstructures = [{name = "Tube"}]')
+    options = ("-d", 1, "-p", protocol) if request.param == "convert" else ("-o", tmp_path / "out")
+
+    def run(most_bytes):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+        try:
+            return cli(request.param, export, *options).status
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    return run
+
+
+def test_a_command_that_runs_out_of_room_fails_and_leaves_no_image(limited, tmp_path):
+    assert limited(20_000) == 1
+    assert not list(tmp_path.rglob("*.nii.gz"))
+
+
+def test_an_image_that_only_fits_when_packed_is_written_whole(limited, tmp_path):
+    assert limited(100_000) == 0
+    (file,) = [*tmp_path.glob("out/ct.nii.gz"), *tmp_path.glob("nnUNet_raw/*/imagesTr/*")]
+    assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(file)), toy_case(0).ct.array)
 
 
 def test_overwriting_deletes_only_what_was_written_or_derived(cohort, protocol):
