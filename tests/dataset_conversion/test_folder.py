@@ -54,7 +54,8 @@ def test_a_command_that_runs_out_of_room_fails_and_leaves_no_image(limited, tmp_
 def test_an_image_that_only_fits_when_packed_is_written_whole(limited, tmp_path):
     assert limited(100_000) == 0
     (file,) = [*tmp_path.glob("out/ct.nii.gz"), *tmp_path.glob("nnUNet_raw/*/imagesTr/*")]
-    assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(file)), toy_case(0).ct.array)
+    exported = np.maximum(toy_case(0).ct.array, -1024)
+    assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(file)), exported)
 
 
 def test_overwriting_deletes_only_what_was_written_or_derived(cohort, protocol):
