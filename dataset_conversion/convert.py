@@ -25,10 +25,10 @@ from nnunet_pelvic.dataset_conversion.folder import (
     remove_derived,
     written_files,
 )
-from nnunet_pelvic.dataset_conversion.layout import Entry, Layout, difference, lay_out, write_dataset
+from nnunet_pelvic.dataset_conversion.layout import Layout, UsableCase, difference, lay_out, write_dataset
 from nnunet_pelvic.dataset_conversion.roster import Member, recall, recall_elsewhere, save_roster
 from nnunet_pelvic.dataset_conversion.splits import wanted_for_test
-from nnunet_pelvic.dataset_conversion.staging import Record, Staging
+from nnunet_pelvic.dataset_conversion.staging import StagedCase, Staging
 from nnunet_pelvic.dataset_conversion.summary import doubted_contours, report, write_pseudonym_key
 from nnunet_pelvic.errors import InputError, spoken
 from nnunet_pelvic.files import exclusive, output_folder
@@ -244,21 +244,21 @@ def _survey(
     workers: int | None,
     *,
     write: bool,
-) -> tuple[list[Entry], list[str]]:
+) -> tuple[list[UsableCase], list[str]]:
     """The usable cases, and a sentence for each other."""
 
-    def stage(source: CaseSource) -> Record:
+    def stage(source: CaseSource) -> StagedCase:
         return staging.convert(source, sources[source], stated[source], write=write)
 
     outcomes = dict(each(stage, [*sources], "Converting", workers=workers))
-    audits = {source: record.audit for source, record in outcomes.items() if isinstance(record, Record)}
+    audits = {source: record.audit for source, record in outcomes.items() if isinstance(record, StagedCase)}
     verdicts = judge(audits, staging.protocol, stated)
     entries, left_out = [], []
     for source, outcome in outcomes.items():
         if isinstance(outcome, InputError):
             left_out.append(f"{source.name}: {outcome}")
         elif verdicts[source].usable:
-            entries.append(Entry(source, outcome, verdicts[source], stated[source].split))
+            entries.append(UsableCase(source, outcome, verdicts[source], stated[source].split))
         else:
             left_out.append(f"{source.name}: {_why_unusable(verdicts[source], staging.protocol)}")
     return entries, left_out

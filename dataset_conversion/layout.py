@@ -26,7 +26,7 @@ from nnunet_pelvic.dataset_conversion.folder import (
 )
 from nnunet_pelvic.dataset_conversion.roster import Member, Roster
 from nnunet_pelvic.dataset_conversion.splits import CaseGroup, group_patients, hold_out, make_folds
-from nnunet_pelvic.dataset_conversion.staging import Record, Staging, digest
+from nnunet_pelvic.dataset_conversion.staging import StagedCase, Staging, digest
 from nnunet_pelvic.errors import InputError, name_some
 from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.image_files import read_volume, write_volume
@@ -42,11 +42,11 @@ DIFFERS = "differs from what these exports, protocol and options give"
 
 
 @dataclass(frozen=True)
-class Entry:
+class UsableCase:
     """One usable case, and the split that the user names for it."""
 
     source: CaseSource
-    record: Record
+    record: StagedCase
     verdict: Verdict
     named: Split | None
 
@@ -60,7 +60,7 @@ class Layout:
     """
 
     info: DatasetInfo
-    cases: dict[str, Entry]
+    cases: dict[str, UsableCase]
     folds: list[dict[str, list[str]]]
     dropped: tuple[str, ...]
     roster: Roster
@@ -78,7 +78,7 @@ class Layout:
         return staging.labels(self.cases[name].record, self.cases[name].verdict.contours, self.info)
 
 
-def lay_out(entries: list[Entry], protocol: Protocol, earlier: Roster, test: float | None, *, new: bool) -> Layout:
+def lay_out(entries: list[UsableCase], protocol: Protocol, earlier: Roster, test: float | None, *, new: bool) -> Layout:
     """Give pseudonyms, splits and codes.
 
     Args:
@@ -123,7 +123,7 @@ def _asks_for_another_split(request: str, cases: Collection[str], earlier: Roste
     return same_cohort or first_split or differs_from_other_dataset
 
 
-def _give_pseudonyms(entries: list[Entry], earlier: Roster) -> dict[str, Entry]:
+def _give_pseudonyms(entries: list[UsableCase], earlier: Roster) -> dict[str, UsableCase]:
     """Newcomers are numbered in the order of their hashes, which reveals nothing."""
     ordered = sorted(entries, key=lambda entry: (entry.record.content, entry.source.name))
     names = earlier.recognise({entry.source: Member.of(entry.source, entry.record) for entry in ordered})
@@ -133,7 +133,11 @@ def _give_pseudonyms(entries: list[Entry], earlier: Roster) -> dict[str, Entry]:
 
 
 def _patient(
-    group: list[str], cases: Mapping[str, Entry], members: Mapping[str, Member], earlier: Roster, protocol: Protocol
+    group: list[str],
+    cases: Mapping[str, UsableCase],
+    members: Mapping[str, Member],
+    earlier: Roster,
+    protocol: Protocol,
 ) -> CaseGroup:
     """A patient's place is that of their cases; with only new ones, that of any scan of theirs that has left."""
     named = {cases[name].named for name in group} - {None}
@@ -151,7 +155,7 @@ def _patient(
 
 
 def _describe(
-    cases: Mapping[str, Entry], protocol: Protocol, folds: list[dict[str, list[str]]]
+    cases: Mapping[str, UsableCase], protocol: Protocol, folds: list[dict[str, list[str]]]
 ) -> tuple[DatasetInfo, tuple[str, ...]]:
     """The dataset's description, and the structures that it lacks."""
     infos = {name: entry.verdict.info(protocol) for name, entry in cases.items()}

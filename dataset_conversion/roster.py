@@ -15,7 +15,7 @@ from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.cohort_table import Split
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.folder import json_if_whole, read_info, read_inventory
-from nnunet_pelvic.dataset_conversion.staging import Record, digest
+from nnunet_pelvic.dataset_conversion.staging import StagedCase, digest
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import private_file
 from nnunet_pelvic.geometry.digest import scan_digest
@@ -48,7 +48,7 @@ class Member(Table):
     present: bool = True
 
     @classmethod
-    def of(cls, source: CaseSource, record: Record) -> "Member":
+    def of(cls, source: CaseSource, record: StagedCase) -> "Member":
         series = digest(source.patient_key, source.series_uid) if source.series_uid else ""
         return cls(case=source.name, scan=record.audit.scan, patient=digest(source.patient_key), series=series)
 

@@ -45,7 +45,7 @@ def _state(file: Path, export: Path) -> object:
         return file.name, hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-class Record(BaseModel):
+class StagedCase(BaseModel):
     """What is known of a converted patient without reading images.
 
     Attributes:
@@ -79,20 +79,20 @@ class Staging:
     records: Path
     exclude_metal: bool
 
-    def ct_file(self, record: Record) -> Path:
+    def ct_file(self, record: StagedCase) -> Path:
         return self.images / f"{record.signature}.nii.gz"
 
-    def _labels_file(self, record: Record) -> Path:
+    def _labels_file(self, record: StagedCase) -> Path:
         return self.images / f"{record.signature}.npz"
 
-    def labels(self, record: Record, contours: Collection[str], info: DatasetInfo) -> Volume:
+    def labels(self, record: StagedCase, contours: Collection[str], info: DatasetInfo) -> Volume:
         """These structures' contours, in a dataset's codes."""
         with np.load(self._labels_file(record)) as stored:
             labels = stored["labels"]
         box = box_between(record.start, np.add(record.start, labels.shape))
         return recode(labels, box, record.combinations(contours), record.grid, info)
 
-    def convert(self, source: CaseSource, export: Path, stated: Statement, *, write: bool) -> Record:
+    def convert(self, source: CaseSource, export: Path, stated: Statement, *, write: bool) -> StagedCase:
         """A patient's record, and with `write` the images too. What an earlier run made of the same files is reused."""
         files = [_state(file, export) for file in (*source.files(), source.path / CASE_FILE) if file.is_file()]
         options = __version__, RECORD_FORMAT, self.protocol.model_dump_json(), self.exclude_metal
@@ -100,7 +100,7 @@ class Staging:
         signature = digest(options, said, export.absolute(), source.name, files)
         record_file = self.records / f"{signature}.json"
         with suppress(FileNotFoundError, ValidationError):
-            record = Record.model_validate_json(record_file.read_bytes())
+            record = StagedCase.model_validate_json(record_file.read_bytes())
             has_images = self.ct_file(record).exists() and self._labels_file(record).exists()
             if has_images or not write:
                 return record
@@ -114,13 +114,13 @@ class Staging:
             partial.write_text(record.model_dump_json(), encoding="utf-8")
         return record
 
-    def keep_only(self, records: Iterable[Record]) -> None:
+    def keep_only(self, records: Iterable[StagedCase]) -> None:
         current = {record.signature for record in records}
         for file in self.records.glob("*.json"):
             if file.stem not in current:
                 file.unlink()
 
-    def _read(self, source: CaseSource, stated: Statement, signature: str) -> tuple[Record, Volume, np.ndarray]:
+    def _read(self, source: CaseSource, stated: Statement, signature: str) -> tuple[StagedCase, Volume, np.ndarray]:
         audit, ct, masks = examine(source, self.protocol, stated)
         metal = implant(ct) if self.exclude_metal else None
         if metal:
@@ -130,5 +130,5 @@ class Staging:
         start = shape3([part.start for part in box])
         voxels = zlib.crc32(np.ascontiguousarray(ct.array).data)  # the scan's digest does not see every one
         content = digest(audit.scan, voxels, ct.grid, start, labels.shape, labels, table)
-        record = Record(signature=signature, content=content, grid=ct.grid, start=start, table=table, audit=audit)
+        record = StagedCase(signature=signature, content=content, grid=ct.grid, start=start, table=table, audit=audit)
         return record, ct, labels

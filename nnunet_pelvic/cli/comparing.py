@@ -12,7 +12,7 @@ ComparedProtocol = Annotated[
 ComparedTemplate = Annotated[
     str | None, Option("-t", "--template", help="Compare what this template makes of both sides: a name or a file.")
 ]
-Names = Annotated[list[str] | None, Option("--name", help="What to call a model; one for each prediction.")]
+ModelNames = Annotated[list[str] | None, Option("--name", help="What to call a model; one for each prediction.")]
 Suffixes = Annotated[
     list[str] | None, Option("--suffix", help="The predicted ROIs are those that end in this, such as _DL. Repeatable.")
 ]

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 UNION_PIXELS = 700  # across the parts of a union
 
-Row = dict[str, str | float | None]
+DvhRow = dict[str, str | float | None]
 
 
 def dvh_table(
@@ -42,7 +42,7 @@ def dvh_table(
     plan: str | None = None,
     dose_unit: str | None = None,
     overwrite: bool = False,
-) -> list[Row]:
+) -> list[DvhRow]:
     """A row of DVH indices for each structure that has a volume. No CT is needed.
 
     Args:
@@ -79,7 +79,7 @@ def _rows(
     protocol: "Protocol | Path | str | None",
     wanted: tuple[Index, ...],
     compare: Path | str | None,
-) -> list[Row]:
+) -> list[DvhRow]:
     references = {} if compare is None else read_reference_dvhs(Path(compare), case.structure_set)
     empty = [structure.name for structure in case.structures if structure.shape.empty]
     if empty:

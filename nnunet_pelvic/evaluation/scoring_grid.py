@@ -11,10 +11,10 @@ from nnunet_pelvic.geometry.limits import require_plausible
 from nnunet_pelvic.geometry.volume import Mask
 
 PIXEL_MM = 1.0  # when no side has a CT or a mask
-Shapes = Sequence[Contours | Mask]
+ComparedShapes = Sequence[Contours | Mask]
 
 
-def grid_without_scan(reference: Shapes, predicted: Shapes, room_mm: float = 0) -> Grid:
+def grid_without_scan(reference: ComparedShapes, predicted: ComparedShapes, room_mm: float = 0) -> Grid:
     """The first mask's voxels, or else 1 mm pixels on the reference's planes; wide enough that nothing is cut off.
 
     Args:

@@ -10,7 +10,7 @@ from nnunet_pelvic.case import Structure
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.dvh.curve import Dvh, Index, dvh_row, parse_indices
 from nnunet_pelvic.evaluation.dvh.sections import contour_sections, mask_sections
-from nnunet_pelvic.evaluation.dvh.solid import Solid
+from nnunet_pelvic.evaluation.dvh.solid import SampledSolid
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Mask, Volume
@@ -39,7 +39,7 @@ def compute_dvh(
         return Dvh.without_dose(None, None, "not contoured")
     coarsest, remark = min(dose.grid.spacing) / 2, ""
     if isinstance(shape, Mask):
-        return _histogram(Solid(mask_sections(shape, coarsest)), shape.volume_cc, dose, remark)
+        return _histogram(SampledSolid(mask_sections(shape, coarsest)), shape.volume_cc, dose, remark)
     neighbours = [other.shape for other in others if isinstance(other.shape, Contours) and other.shape is not shape]
     try:
         sections, assumed = contour_sections(shape, coarsest, neighbours, scan, dose.grid.spacing[0])
@@ -49,13 +49,13 @@ def compute_dvh(
         remark = f"slice thickness unknown: taken as the dose grid's {dose.grid.spacing[0]:g} mm"
     elif len(sections.joined) > 1 and sections.joined.mean() < 0.5:
         remark = "slices between most of its contours were not contoured, and do not count"
-    solid = Solid(sections)
+    solid = SampledSolid(sections)
     if not solid.volume_cc:
         return Dvh.without_dose(0, None, "its contours enclose no area")
     return _histogram(solid, solid.volume_cc, dose, remark)
 
 
-def _peak(solid: Solid, dose: Volume, sampled: float) -> float:
+def _peak(solid: SampledSolid, dose: Volume, sampled: float) -> float:
     """Interpolated dose peaks at the points of its grid, which samples miss."""
     box = dose.grid.box_around(solid.sections.grid)
     hotter = np.argwhere(dose.array[box] > sampled)
@@ -75,7 +75,7 @@ def _bin_edges(count: int) -> NDArray[np.float64]:
     return (bins - BINS_A_DECADE * decade) * 10.0**decade / 1000
 
 
-def _histogram(solid: Solid, volume_cc: float, dose: Volume, remark: str) -> Dvh:
+def _histogram(solid: SampledSolid, volume_cc: float, dose: Volume, remark: str) -> Dvh:
     batches, total = [], 0.0
     for points, weights in solid.points(float(np.prod(dose.grid.spacing)) / 1000):
         at = dose.grid.to_index(points).T

@@ -97,7 +97,7 @@ def _run(sections: Sections, planes: NDArray[np.intp]) -> tuple[list[Columns], f
     return columns, volume
 
 
-class Solid:
+class SampledSolid:
     """Attributes:
     sections: What it was built from.
     volume_cc: Zero if the sections enclose nothing.

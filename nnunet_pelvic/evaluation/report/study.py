@@ -11,7 +11,7 @@ from nnunet_pelvic.evaluation.redaction import Redactor
 from nnunet_pelvic.evaluation.report.constraints import Constraint, ConstraintCheck, check_constraints
 from nnunet_pelvic.evaluation.report.observations import Scope
 from nnunet_pelvic.evaluation.report.paired_tests import PairedTest, dose_tests, model_tests
-from nnunet_pelvic.evaluation.report.subgroups import Split, split_cases
+from nnunet_pelvic.evaluation.report.subgroups import Subgrouping, split_cases
 from nnunet_pelvic.evaluation.report.times import Times, read_times
 from nnunet_pelvic.evaluation.review.ratings import Rating, read_ratings
 from nnunet_pelvic.evaluation.scoring import Scoring, score_cases
@@ -29,7 +29,7 @@ class Study:
     dose_tests: list[PairedTest]
     model_tests: list[PairedTest]
     checks: list[ConstraintCheck]
-    splits: list[Split]
+    splits: list[Subgrouping]
     ratings: list[Rating]
     times: dict[str, Times]
 

@@ -26,7 +26,7 @@ SLAB_MM = 15  # on each side of the structures' middle, for the body's size
 
 
 @dataclass(frozen=True)
-class Split:
+class Subgrouping:
     """The cases by one trait.
 
     Attributes:
@@ -43,7 +43,7 @@ class Split:
         return ScoreGroup(group.model, group.structure, scores)
 
 
-def split_cases(scoring: Scoring) -> list[Split]:
+def split_cases(scoring: Scoring) -> list[Subgrouping]:
     """A split for each trait of which at least two levels have enough of the cases that count."""
     counted = {score.case for score in scoring.evaluation.counted}
     pairs = [pair for pair in scoring.comparison.pairs if pair.reference.name in counted]
@@ -83,7 +83,7 @@ def _diameter(ct: Volume, middle: np.ndarray) -> float:
     return 2 * sqrt(area / pi)
 
 
-def _split(trait: str, level_of: Mapping[str, str | None], evaluation: Evaluation) -> Split | None:
+def _split(trait: str, level_of: Mapping[str, str | None], evaluation: Evaluation) -> Subgrouping | None:
     cases = defaultdict(list)
     for case, level in level_of.items():
         if level:
@@ -91,7 +91,7 @@ def _split(trait: str, level_of: Mapping[str, str | None], evaluation: Evaluatio
     levels = {level: cases[level] for level in sorted(cases) if len(cases[level]) >= LEAST_CASES}
     if len(levels) < 2:
         return None
-    split = Split(trait, levels, [])
+    split = Subgrouping(trait, levels, [])
     p_values = {}
     for group in evaluation.groups:
         samples = [split.part(group, level).values("dsc") for level in levels]
@@ -99,4 +99,4 @@ def _split(trait: str, level_of: Mapping[str, str | None], evaluation: Evaluatio
         if varies and all(samples):
             p_values[group] = stats.kruskal(*samples).pvalue
     corrected = holm(list(p_values.values())) if p_values else []
-    return Split(trait, levels, [group for group, p in zip(p_values, corrected, strict=True) if p < ALPHA])
+    return Subgrouping(trait, levels, [group for group, p in zip(p_values, corrected, strict=True) if p < ALPHA])
