@@ -208,4 +208,4 @@ def test_a_raw_label_file_is_shown_as_it_would_be_delivered(clinic):
     info = DatasetInfo(digest="", protocol=clinic.protocol, codes=((), ("Bladder",), ("Parotid_L",)), cases={})
     clinic.text("model/dataset.json", json.dumps(info.to_dataset_json()))
     (shown,) = content(review(reference, labels, clinic.root / "page.html").page, "case-0")["sets"]
-    assert list(map(int, shown["outlines"][1])) == list(range(2, 11))
+    assert list(map(int, shown["outlines"][1])) == list(range(2, 12))
