@@ -48,6 +48,24 @@ def delays(spread: float, before: int, seeds: int) -> np.ndarray:
     return np.array(found)
 
 
+def ideal(spread: float, false_alarms: float, seeds: int) -> float:
+    """The share found in time by Page's likelihood-ratio CUSUM, which is told both distributions, and errs as often."""
+    shape = spread**-2
+    values = np.random.default_rng(0).gamma(shape, size=(PATIENTS, seeds))
+
+    def alarms(values: np.ndarray, limit: float) -> np.ndarray:
+        totals, found = np.zeros(seeds), []
+        for row in values:
+            totals = np.maximum(totals + row / 2 - shape * np.log(2), 0)
+            found.append(totals > limit)
+            totals[found[-1]] = 0
+        return np.array(found)
+
+    limit = next(limit for limit in np.arange(1, 9, 0.1) if alarms(values, limit).sum() / seeds <= false_alarms)
+    values[CHANGES[0] :] *= 2
+    return alarms(values, limit)[CHANGES[0] : CHANGES[0] + WITHIN].any(axis=0).mean()
+
+
 def spreads(found: Monitoring) -> dict[str, tuple[float, float]]:
     """Each structure's mean added path, and its standard deviation as a share of that."""
     paths = {subject.name: subject.charts["apl_mm"].values for subject in found.subjects if subject.count("apl_mm")}
@@ -65,12 +83,13 @@ def main(data: Path, model: Path, seeds: int, scratch: Path) -> None:
     print(f"False alarms in {PATIENTS} patients, {seeds} seeds: mean {counts.mean():.2f}; none in ", end="")
     print(f"{np.mean(counts == 0):.1%} of the seeds, at most one in {np.mean(counts <= 1):.1%}.\n")
     headings = "".join(f" Median delay after {before} | Found within {WITHIN} |" for before in CHANGES)
-    print(f"| Against | Structure | Mean (mm) | SD / mean |{headings}\n|{'---|' * (4 + 2 * len(CHANGES))}")
+    print(f"| Against | Structure | Mean (mm) | SD / mean |{headings} Ideal |\n|{'---|' * (5 + 2 * len(CHANGES))}")
     for source, found in sources.items():
         for name, (mean, spread) in spreads(found).items():
             runs = [delays(spread, before, seeds) for before in CHANGES]
             cells = "".join(f" {np.median(run):.0f} | {np.mean(run <= WITHIN):.0%} |" for run in runs)
-            print(f"| {source} | {name} | {mean:.0f} | {spread:.2f} |{cells}", flush=True)
+            best = ideal(spread, counts.mean(), seeds)
+            print(f"| {source} | {name} | {mean:.0f} | {spread:.2f} |{cells} {best:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from nnunet_pelvic.evaluation.monitoring.control import LEARNING
 from nnunet_pelvic.evaluation.monitoring.records import Record, Review
 
 NAMED = 5
+STALE = 10  # deliveries since the last set that counts, from which a calm chart may just be an old one
 NOT_COUNTED: dict[Review, str] = {
     "not returned": "not back",
     "untouched": "back unapproved and unchanged",
@@ -112,7 +113,11 @@ class Monitoring:
         if reviews["unapproved"]:
             counted += f", and {reviews['unapproved']} edited but not marked as approved"
         others = ", ".join(f"{reviews[review]} {words}" for review, words in NOT_COUNTED.items() if reviews[review])
-        return f"Of {len(self.records)} delivered, {counted}." + (f" Not counted: {others}." if others else "")
+        sentences = [f"Of {len(self.records)} delivered, {counted}.", others and f"Not counted: {others}."]
+        latest = max((number for number, record in enumerate(self.records, 1) if record.edits), default=0)
+        if 0 < latest <= len(self.records) - STALE:
+            sentences.append(f"Nothing is known of the edits of the latest {len(self.records) - latest}.")
+        return " ".join(filter(None, sentences))
 
     @property
     def verdict(self) -> str:

@@ -109,6 +109,12 @@ def test_confidence_deletions_and_scans_are_watched_too(subject, measure, change
     assert 100 < drifts(found, subject, measure)[0].found.number <= 115
 
 
+def test_it_says_so_when_sets_have_stopped_coming_back():
+    records = clinic(1, patients=50).records
+    lost = [record.model_copy(update={"review": "not returned", "edits": {}}) for record in records[30:]]
+    assert "Nothing is known of the edits of the latest 20." in str(Monitoring(records[:30] + lost))
+
+
 def new_model(number, patient):
     if number > 100:
         patient["model"] = "second"
