@@ -85,7 +85,7 @@ def _new_structures(
     grid = case.grid()
     assert grid is not None
     require_known_sources(template, (), existing, case.unreadable())
-    given = Sources(grid, patients=existing, unreadable=case.unreadable(), body=lambda: body_mask(case.ct()))
+    given = Sources(grid, (), existing, case.unreadable(), lambda: body_mask(case.ct()), case.approval() == "REJECTED")
     pieces = list(apply_template(template, given, "refresh").values())
     new = [piece for piece in pieces if not piece.in_set]
     _require_something(case, template, pieces, new)
@@ -114,5 +114,7 @@ def _into_mask_folder(case: CaseSource, template: Template, folder: Path) -> lis
         raise InputError(" ".join(case.unreadable().values()))  # the copy would lack them
     structures, into = _new_structures(case, existing, template)
     kept = [structure for structure in existing if structure.name not in into.values()]
-    fill_mask_folder(Case(case.name, case.ct(), (*kept, *structures), case.dose(), case.sex, "", case.position), folder)
+    approval = "UNAPPROVED" if case.approval() == "APPROVED" else case.approval()
+    copy = Case(case.name, case.ct(), (*kept, *structures), case.dose(), case.sex, approval, case.position)
+    fill_mask_folder(copy, folder)
     return [structure.name for structure in structures]

@@ -98,7 +98,8 @@ def _under_template(
     rois = added_to.structures if added_to else case.structures()
     unreadable = added_to.unreadable if added_to else case.unreadable()
     require_known_sources(template, [masks], rois, unreadable)
-    given = Sources(ct.grid, [masks], rois, unreadable, lambda: body_mask(ct.volume()))
+    approval = added_to.approval if added_to else case.approval()
+    given = Sources(ct.grid, [masks], rois, unreadable, lambda: body_mask(ct.volume()), approval == "REJECTED")
     pieces = apply_template(template, given, "add" if added_to else "new").values()
     report(pieces)
     return [piece.delivered for piece in pieces if not (added_to and piece.in_set)]

@@ -45,10 +45,8 @@ REQUIRED = {
 }
 OPTIONAL = dict.fromkeys(("IssuerOfPatientID", "StudyDescription", "DeidentificationMethod"), r"[^\\]{0,64}")
 SEPARATORS = {"DA": "[-./]", "TM": ":"}  # as older equipment writes dates and times
-REVIEW_AND_SIGNATURE = (
-    "ReviewDate", "ReviewTime", "ReviewerName", "DigitalSignaturesSequence", "MACParametersSequence",
-    "InstanceCreatorUID",
-)  # fmt: skip
+REVIEW = ("ApprovalStatus", "ReviewDate", "ReviewTime", "ReviewerName")
+SIGNATURE = ("DigitalSignaturesSequence", "MACParametersSequence", "InstanceCreatorUID")
 
 
 def item(**attributes: object) -> Dataset:
@@ -104,7 +102,10 @@ def new_header(series: CtSeries, label: str, text: str) -> Dataset:
 
 
 def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Dataset:
-    """An existing structure set of the CT, ROIs and all, as a new and unapproved object. No `label` keeps its own."""
+    """An existing structure set of the CT, ROIs and all, as a new object. No `label` keeps its own.
+
+    An approval is withdrawn. A rejection stays, since the ROIs that were rejected do.
+    """
     _require_same_scan(file, series)
     with reading(file), config.disable_value_validation():
         dataset: Dataset = open_dicom(file)
@@ -129,7 +130,10 @@ def copied_header(file: Path, series: CtSeries, label: str, text: str) -> Datase
             ]
         required = item(**_origin(series), **dict.fromkeys((*REQUIRED, "PatientName", "PatientID"), ""))
         dataset.update({tag: element for tag, element in required.items() if tag not in dataset})
-        for keyword in REVIEW_AND_SIGNATURE:
+        is_rejected = code(dataset, "ApprovalStatus").upper() == "REJECTED"
+        if is_rejected:
+            log.warning("%s was rejected, and so its copy is marked REJECTED too.", file)
+        for keyword in SIGNATURE if is_rejected else (*SIGNATURE, *REVIEW):
             dataset.pop(keyword, None)
         _refer_to(dataset, series)
         label = label or printable(str(dataset.get("StructureSetLabel") or "")) or PRODUCT
@@ -220,7 +224,7 @@ def _refer_to(dataset: Dataset, series: CtSeries) -> None:
 
 
 def _renew(dataset: Dataset, label: str) -> None:
-    """Make it a new, unapproved object in a series of its own."""
+    """Make it a new object in a series of its own."""
     now = datetime.now()
     dataset.update(
         item(
@@ -230,7 +234,7 @@ def _renew(dataset: Dataset, label: str) -> None:
             Modality="RTSTRUCT",
             SeriesDescription=label[:64].strip(),
             StructureSetLabel=label[:MAX_NAME].strip(),
-            ApprovalStatus="UNAPPROVED",
+            ApprovalStatus=code(dataset, "ApprovalStatus").upper() or "UNAPPROVED",
             **{f"{event}Date": f"{now:%Y%m%d}" for event in ("InstanceCreation", "Series", "StructureSet")},
             **{f"{event}Time": f"{now:%H%M%S}" for event in ("InstanceCreation", "Series", "StructureSet")},
         )

@@ -5,9 +5,10 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
-from nnunet_pelvic.case import Case, Structure
+from nnunet_pelvic.case import Case
 from nnunet_pelvic.cohort.find import CaseSource, find_cases
 from nnunet_pelvic.cohort.legend import QUALITY_FILE
 from nnunet_pelvic.cohort.mask_folder import CONTENTS as MASK_FOLDER_CONTENTS
@@ -17,7 +18,7 @@ from nnunet_pelvic.dicom.write_structure_set import require_one_form_of_holes, w
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import beside, check_folder, has_keys, output_folder, require_writable, write_json
 from nnunet_pelvic.geometry.volume import Volume
-from nnunet_pelvic.inference.delineate import Delineation, delineate, require_distinct_names
+from nnunet_pelvic.inference.delineate import Delineation, OwnRois, delineate, require_distinct_names
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.open_ends import Target, find_target
 from nnunet_pelvic.inference.quality import Quality
@@ -92,8 +93,7 @@ class Options(Settings):
 class _Read:
     ct: Volume
     target: Target | None
-    rois: Sequence[Structure]
-    unreadable: Collection[str]
+    own: OwnRois
     seconds: float
 
 
@@ -153,6 +153,8 @@ def contour(
     scans = [scan for scan in find_scans(source, options) if only is None or scan.name in only]
     _require_one_readable(scans)
     segmenters = [Segmenter(loaded, options) for loaded in load_models(model, options)]
+    if template:
+        require_sources_somewhere(template, [each.model for each in segmenters], scans)
     needs_target = any(spec.open_ends for each in segmenters for spec in each.model.protocol.structures)
 
     def read(scan: CaseSource) -> _Read:
@@ -162,10 +164,10 @@ def contour(
         check_folder(folder, CONTENTS, inputs=scan.files(), overwrite=overwrite)
         if options.add and scan.structure_set_file() is None:
             raise InputError(f"{scan.path} has no RTSTRUCT to add to. Export it with the CT, or leave --add out.")
-        rois, unreadable = _own_rois(scan) if template or options.add else ((), ())
+        own = _own_rois(scan) if template or options.add else OwnRois()
         ct = scan.ct()
         target = find_target(scan, ct.grid, options.cut_above) if needs_target else None
-        return _Read(ct, target, rois, unreadable, time.perf_counter() - began)
+        return _Read(ct, target, own, time.perf_counter() - began)
 
     def write(scan: CaseSource, loaded: _Read, delineation: Delineation, seconds: float) -> Result:
         try:
@@ -192,8 +194,7 @@ def contour(
                     target=loaded.target,
                     force=options.force,
                     template=template,
-                    patients=loaded.rois,
-                    unreadable=loaded.unreadable,
+                    own=loaded.own,
                     add=options.add,
                 )
             except InputError as error:
@@ -208,13 +209,25 @@ def contour(
     return sorted(results, key=lambda result: result.case)
 
 
-def _own_rois(scan: CaseSource) -> tuple[Sequence[Structure], Collection[str]]:
-    """The patient's ROIs, and the names of those that cannot be read. A damaged set must not stop the contouring."""
+def _own_rois(scan: CaseSource) -> OwnRois:
+    """A damaged set must not stop the contouring."""
     try:
-        return scan.structures(), scan.unreadable()
+        return OwnRois(scan.structures(), scan.unreadable(), scan.approval() == "REJECTED")
     except InputError as error:
         log.warning("%s: None of the patient's own ROIs is used. %s", scan.name, error)
-        return (), ()
+        return OwnRois()
+
+
+def require_sources_somewhere(template: Template, models: Sequence[Model], scans: Sequence[CaseSource]) -> None:
+    """Refuse at once a source that no model and no patient has. Sets are read only until one has them all."""
+    protocols = [model.protocol for model in models]
+    refusals = []
+    for own in chain([OwnRois()], map(_own_rois, scans)):
+        try:
+            return require_known_sources(template, protocols, own.structures, own.unreadable)
+        except InputError as error:
+            refusals.append(error)
+    raise refusals[-1]
 
 
 def _require_one_readable(scans: Sequence[CaseSource]) -> None:
@@ -267,7 +280,7 @@ def _write(
                 label=label,
                 keyholes=options.keyholes,
                 xor=options.xor,
-                into=empty_rois_for(structures, loaded.rois),
+                into=empty_rois_for(structures, loaded.own.structures),
                 add_to=scan.structure_set_file() if options.add else None,
                 verify=options.verify,
             )

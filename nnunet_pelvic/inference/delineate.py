@@ -36,6 +36,15 @@ class Delineation:
         return f"Delineation({name_some(self.masks)}; {len(self.quality.messages)} flags)"
 
 
+@dataclass(frozen=True, repr=False)
+class OwnRois:
+    """The patient's structure set: its ROIs, the names of those that cannot be read, and whether it was rejected."""
+
+    structures: Sequence[Structure] = ()
+    unreadable: Collection[str] = ()
+    rejected: bool = False
+
+
 def delineate(
     ct: Volume,
     segmenter: Segmenter | Sequence[Segmenter],
@@ -46,8 +55,7 @@ def delineate(
     target: Target | None = None,
     force: bool = False,
     template: Template | None = None,
-    patients: Sequence[Structure] = (),
-    unreadable: Collection[str] = (),
+    own: OwnRois | None = None,
     add: bool = False,
 ) -> Delineation:
     """Args:
@@ -57,14 +65,14 @@ def delineate(
     position: DICOM's Patient Position, if known.
     target: Open ends are cut 2 cm past it; without one, where the training contours ended.
     force: Whether to contour a scan that seems to be of another body site.
-    template: What to deliver, from the models' structures and from `patients`, the patient's own ROIs.
-    unreadable: The names of the patient's ROIs that could not be read.
+    template: What to deliver, from the models' structures and from the patient's `own` ROIs.
     add: Whether the structures are to join the patient's, which the template then does not repeat.
     """
     segmenters = [segmenter] if isinstance(segmenter, Segmenter) else list(segmenter)
     protocols = [each.model.protocol for each in segmenters]
+    own = own or OwnRois()
     if template:
-        require_known_sources(template, protocols, patients, unreadable)
+        require_known_sources(template, protocols, own.structures, own.unreadable)
     else:
         require_distinct_names(protocols)
     require_hounsfield(ct)
@@ -73,14 +81,14 @@ def delineate(
     drawn: dict[Structure, Drawn] = {}
     flags: list[Flag] = []
     for each in segmenters:
-        own, doubts = with_one_model(patient, each, smooth=smooth or template is not None, force=force)
+        by_name, doubts = with_one_model(patient, each, smooth=smooth or template is not None, force=force)
         flags += doubts
         identity = str(_identity(each))
         structures = []
         for spec in each.model.protocol.structures:
             if not spec.outline:
-                structures.append(_signed(own[spec.name], identity))
-                drawn[structures[-1]] = replace(own[spec.name], structure=structures[-1])
+                structures.append(_signed(by_name[spec.name], identity))
+                drawn[structures[-1]] = replace(by_name[spec.name], structure=structures[-1])
             elif not any(other.outline for protocol in protocols[: len(outputs)] for other in protocol.structures):
                 structures.append(replace(spec.with_shape(patient.body), ours=True))
         outputs.append(ModelOutput(structures, each.model.protocol))
@@ -90,7 +98,7 @@ def delineate(
     if template:
         from nnunet_pelvic.inference.templated import Sources, under_template  # it brings Shapely with it
 
-        given = Sources(ct.grid, outputs, patients, unreadable, lambda: patient.body)
+        given = Sources(ct.grid, outputs, own.structures, own.unreadable, lambda: patient.body, own.rejected)
         pieces, assessed = under_template(template, given, drawn, add=add)
         delivered = [piece.delivered for piece in pieces if not (add and piece.in_set)]
     return Delineation(

@@ -11,7 +11,16 @@ from pathlib import Path
 from nnunet_pelvic.cluster import Slurm, require_slurm, run_on_slurm
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import check_folder
-from nnunet_pelvic.inference.contour import CONTENTS, Options, Result, contour, find_scans, load_models
+from nnunet_pelvic.inference.contour import (
+    CONTENTS,
+    Options,
+    Result,
+    contour,
+    find_scans,
+    load_models,
+    require_sources_somewhere,
+)
+from nnunet_pelvic.structures.template import Template
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +38,12 @@ def contour_on_slurm(
     )  # so that no job falls back to a CPU unnoticed
     logs = output / ".slurm"
     require_slurm(logs)
-    load_models(models, options)  # so that a bad model fails here, and not in every job
+    loaded = load_models(models, options)  # so that a bad model or template fails here, and not in every job
+    scans = find_scans(source, options)
+    if isinstance(options.template, Template):
+        require_sources_somewhere(options.template, loaded, scans)
     names, results = [], []
-    for scan in find_scans(source, options):
+    for scan in scans:
         try:
             check_folder(output / scan.name, CONTENTS, inputs=scan.files(), overwrite=overwrite)
             names.append(scan.name)

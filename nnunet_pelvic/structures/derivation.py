@@ -42,6 +42,7 @@ class Sources:
     Attributes:
         patients: The ROIs of the patient's structure set. `unreadable` names those that could not be read.
         body: Computes the body outline, for when nobody has drawn one.
+        rejected: Whether a reviewer has rejected the patient's set.
     """
 
     grid: Grid
@@ -49,6 +50,7 @@ class Sources:
     patients: Sequence[Structure] = ()
     unreadable: Collection[str] = ()
     body: Callable[[], Mask] | None = None
+    rejected: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -343,6 +345,8 @@ class Deriver:
             piece.doubts = (piece.doubts or [f"{structure.name} is empty."]) if was_looked_for else []
         elif not is_models:
             _check_against_scan(piece)
+            if self.given.rejected:
+                piece.doubts.append("The patient's structure set was rejected.")
         return piece
 
 

@@ -55,7 +55,11 @@ def as_received(
         if held and entry.is_derived and (held[0].recipe or not entry.is_made_of_namesake):
             return deriver.as_it_is(held[0])
         piece = deriver.make(entry)
-        return deriver.as_it_is(held[0]) if held and piece.unknown and not entry.is_derived else piece
+        if entry.is_derived:  # a target that the clinic has drawn goes before one that is derived from its other ROIs
+            held = Deriver.held(entry, clinics) if piece.unknown or not piece.roots else []
+        elif not piece.unknown:
+            held = []
+        return deriver.as_it_is(held[0]) if held else piece
 
     received = []
     failures = []

@@ -44,7 +44,7 @@ def _sources(names: tuple[str, ...]) -> tuple[str, ...]:
 
 Margin = Annotated[float, BeforeValidator(_number), Field(ge=-MAX_MARGIN_MM, le=MAX_MARGIN_MM)]
 Text = Annotated[str, AfterValidator(_as_typed), AfterValidator(writable_name)]
-Sources = Annotated[Names, AfterValidator(_sources)]
+SourceNames = Annotated[Names, AfterValidator(_sources)]
 
 
 class Margins(Table):
@@ -120,14 +120,14 @@ class Entry(Table):
     color: RoiColor | None = None
     kind: RoiKind | None = None
     fma: PositiveInt | None = None
-    sources: Sources | None = Field(None, alias="from")
+    sources: SourceNames | None = Field(None, alias="from")
     envelope: bool = False
     half: Annotated[Side | None, BeforeValidator(_lower)] = None
     midline: Annotated[str, AfterValidator(_source)] | None = None
     margin_mm: Margins = Margins()
     wall_mm: Annotated[float, BeforeValidator(_number), Field(gt=0, le=MAX_MARGIN_MM)] | None = None
-    within: Sources = ()
-    minus: Sources = ()
+    within: SourceNames = ()
+    minus: SourceNames = ()
     cut_above: CutLevel | None = None
     cut_below: CutLevel | None = None
     deliver: bool = True

@@ -138,6 +138,17 @@ def test_the_oncologists_target_is_what_later_entries_go_by(ct, template, tmp_pa
     assert width(by_name(tmp_path / "out.dcm")["Both"]) == 20
 
 
+def test_the_copy_of_a_rejected_set_stays_rejected_and_flags_what_is_derived(ct, template, tmp_path, dicom_errors):
+    folder = patient(tmp_path / "p", ct, Cord=((0, 0, 0), 10))
+    dataset = dcmread(folder / "RS.dcm")
+    dataset.update({"ApprovalStatus": "REJECTED", "ReviewDate": "20200101", "ReviewTime": "10", "ReviewerName": "A^B"})
+    dataset.save_as(folder / "RS.dcm")
+    derive(folder, template(PRV), tmp_path / "out.dcm")
+    assert dcmread(tmp_path / "out.dcm").ApprovalStatus == "REJECTED"
+    assert by_name(tmp_path / "out.dcm")["Cord_PRV"].note == "Check: The patient's structure set was rejected."
+    assert dicom_errors(tmp_path / "out.dcm") == []
+
+
 @pytest.fixture
 def masks(ct, tmp_path):
     cord = Structure("SpinalCord", draw_sphere((0, 0, 0), 9, ct.grid).on(ct.grid))

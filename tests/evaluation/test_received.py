@@ -33,6 +33,12 @@ def test_both_sides_are_cropped_by_the_references_target(tmp_path):
     assert found == pytest.approx({"Enddarm": 60 / 70, "Less": 20 / 30})
 
 
+def test_a_drawn_target_stands_for_one_that_the_template_would_derive(tmp_path):
+    entries = [{"name": "PTV", "from": "CTV", "margin_mm": 5}, {"name": "Less", "from": "Rectum", "minus": "PTV*"}]
+    found, _ = scores(tmp_path, entries, {"Rectum": (-19, 21), "PTV": (1, 41)}, {"Rectum": (-9, 21)})
+    assert found == pytest.approx({"Less": 20 / 30})
+
+
 def test_a_margin_has_room_where_no_side_has_a_scan(tmp_path):
     entries = [{"name": "PRV", "from": "Rectum", "margin_mm": {"superior": 11}}]
     _, evaluation = scores(tmp_path, entries, {"Rectum": (-19, 21)}, {"Rectum": (-9, 21)})

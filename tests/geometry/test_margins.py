@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
+from scipy.spatial import KDTree
 
 from benchmarks import analytic
 from benchmarks.analytic import GRIDS, box, draw_box, draw_sphere, largest_error, sphere
@@ -9,6 +11,8 @@ from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.margins import with_margin
 from nnunet_pelvic.geometry.solid import Solid
+from nnunet_pelvic.geometry.trace import trace
+from nnunet_pelvic.geometry.volume import Volume
 
 GRID = GRIDS["2 x 2 x 3 mm"]  # its slices lie at multiples of 3 mm, from -51 to 54
 
@@ -93,6 +97,19 @@ def test_a_masks_margin_starts_from_its_surface_and_not_its_voxel_centres():
     points = np.concatenate(with_margin([Solid.of(mask, GRID)], 5).contours().polygons)
     assert abs(sphere(centre, 25)(points).mean()) < 0.3
     assert np.array_equal(Solid.of(mask, GRID).contours().on(GRID).to_array(), mask.to_array())
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_tangle_of_loops_grows_at_least_and_at_most_as_its_points_say(seed):
+    grid = Grid.from_planes([0, 3, 6, 8, 10, 15, 18, 21], Grid((1, 40, 40), (3, 1.5, 1.5)))
+    noise = gaussian_filter(np.random.default_rng(seed).normal(size=grid.shape), (0.5, 2, 2))
+    loops = trace(Volume(noise, grid), noise.std())
+    centres = grid.to_patient(np.moveaxis(np.indices(grid.shape), 0, -1))
+    points = np.concatenate([*loops.polygons, centres[loops.on(grid).to_array()]])
+    distances = KDTree(points).query(centres)[0]
+    grown = with_margin([Solid.of(loops, grid)], 4).contours().on(grid).to_array()
+    assert grown[distances < 4 - 0.2].all()
+    assert not grown[distances > 4 + 5].any()  # the surface may reach almost to the next slice
 
 
 def test_nested_keyhole_and_crossing_outlines_are_filled_even_odd():

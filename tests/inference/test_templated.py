@@ -97,6 +97,12 @@ def test_adding_fills_the_empty_rois_and_leaves_the_target_alone(trained, tmp_pa
     assert np.array_equal(found[1].shape.on(CASE.ct.grid).voxels, CASE.structures[3].shape.voxels)
 
 
+def test_a_nifti_scan_gets_the_templates_masks_even_if_none_is_an_organ(trained, tmp_path):
+    options = Options(template=save(tmp_path / "t.toml", [{"name": "Body"}, {"name": "PTV"}]))
+    (result,) = contour(trained.home / "export" / "toy_0", trained.model, tmp_path / "out", options)
+    assert sorted(file.name for file in (result.folder / "masks").iterdir()) == ["Body.nii.gz", "PTV.nii.gz"]
+
+
 def test_a_mistyped_source_is_refused_before_the_network_runs(trained, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(Segmenter, "__call__", pytest.fail)
     template = save(tmp_path / "t.toml", [{"name": "Tube"}, {"name": "PRV", "from": "Tub", "margin_mm": 3}])
