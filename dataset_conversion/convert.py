@@ -33,7 +33,7 @@ from nnunet_pelvic.dataset_conversion.summary import doubted_contours, report, w
 from nnunet_pelvic.errors import InputError, spoken
 from nnunet_pelvic.files import exclusive, output_folder
 from nnunet_pelvic.scratch import PARTIAL_PREFIX, clear_dead
-from nnunet_pelvic.structures.loading import load_protocol
+from nnunet_pelvic.structures.loading import built_in_protocols, load_protocol
 from nnunet_pelvic.structures.protocol import Protocol
 from nnunet_pelvic.work import each
 
@@ -113,6 +113,8 @@ def convert(
     keys = Path(keys or raw.with_name(f"{raw.name}_keys"))
     with exclusive(raw / number):
         existing = _existing(dataset_id, folders, keys)
+        if existing and not overwrite:
+            protocol = _edition_in(existing, protocol)
         sources, problems = _find(folders, series, structure_set)
         stated = _with_test_cases(statements([*sources], protocol, cohort, keep), test_cases)
         problems += _exclude(sources, exclude)
@@ -183,6 +185,18 @@ def _existing(dataset_id: int, exports: list[Path], keys: Path) -> Path | None:
                 "Choose another number, or move it away."
             )
     return next(iter(raw), None)
+
+
+def _edition_in(dataset: Path, protocol: Protocol) -> Protocol:
+    """Built-in protocols change between releases. That alone must not part a dataset from its models."""
+    info = read_info(dataset)
+    if info is None or info.format_version != 1 or info.protocol.name != protocol.name:
+        return protocol
+    is_built_in = protocol.name in built_in_protocols() and protocol == load_protocol(protocol.name)
+    if not is_built_in:
+        return protocol
+    log.info(spoken("%s keeps its earlier edition of %s. Pass --overwrite for today's."), dataset.name, protocol.name)
+    return info.protocol
 
 
 def _is_ours(folder: Path, keys: Path) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.structures.loading import load_protocol
 from tests.dataset_conversion.reading import document, places, snapshot
 
 
@@ -112,3 +113,12 @@ def test_an_unchanged_dataset_of_format_1_is_left_as_it_is(first, export, protoc
     before = snapshot(first.folder)
     assert not convert(export, 1, protocol, test=2).changed
     assert snapshot(first.folder) == before
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_earlier_edition_of_a_built_in_protocol_stays_until_it_is_overwritten(cohort, overwrite):
+    export = cohort(2)
+    today = load_protocol("male-pelvis")
+    earlier = today.model_copy(update={"recipe": today.recipe.at("paper").model_copy(update={"paper": None})})
+    as_format_1(convert(export, 1, earlier, test=1))
+    assert convert(export, 1, "male-pelvis", test=1, overwrite=overwrite).changed == overwrite
