@@ -16,6 +16,7 @@ from nnunet_pelvic.geometry.volume import Mask, Volume
 NOTHING = shapely.Polygon()
 SLIVER_MM = 0.02  # what is thinner than this is left by rounding, where two outlines run together
 SPECK_MM2 = 0.01
+PINHOLE_MM2 = 0.5  # a margin's islands and holes below this lie within its tolerance, and only clutter
 SIMPLIFY_MM = 0.03
 STAIRS_PIXELS = 0.6  # the Gaussian that takes the stairs out of a mask's outline
 
@@ -100,9 +101,16 @@ class Solid:
     def __sub__(self, other: "Solid") -> "Solid":
         return self._with(shapely.difference(self.regions, other.regions))
 
-    def envelope(self) -> "Solid":
-        """The convex hull of each slice."""
-        return self._with(shapely.convex_hull(self.regions))
+    def envelope(self, radius_mm: float | None = None) -> "Solid":
+        """On each slice, all that a disc of this radius cannot reach from outside; without one, the convex hull."""
+        if radius_mm is None:
+            return self._with(shapely.convex_hull(self.regions))
+        closed = self.nothing(self.grid)
+        for k in self.slices:
+            pieces = shapely.get_parts(self.regions[k].buffer(radius_mm))
+            filled = shapely.union_all(shapely.polygons(shapely.get_exterior_ring(pieces)))
+            closed.regions[k] = filled.buffer(-radius_mm)
+        return closed | self
 
     def between(self, low_mm: float, high_mm: float) -> "Solid":
         """Only the slices at these distances from the first, both included."""
@@ -156,7 +164,8 @@ def below_zero(values: NDArray, corner: NDArray, pixel_mm: float) -> shapely.Geo
     tracer = contour_generator(z=values, fill_type=FillType.OuterOffset)
     for points, starts in zip(*tracer.filled(-np.inf, -1e-6), strict=True):  # type: ignore[misc]
         outer, *holes = np.split(np.asarray(points)[:, ::-1] * pixel_mm + corner, np.asarray(starts)[1:-1])
-        pieces.append(shapely.Polygon(outer, holes))
+        if shapely.Polygon(outer).area > PINHOLE_MM2:
+            pieces.append(shapely.Polygon(outer, [hole for hole in holes if shapely.Polygon(hole).area > PINHOLE_MM2]))
     return without_slivers(shapely.simplify(shapely.MultiPolygon(pieces), SIMPLIFY_MM, preserve_topology=False))
 
 

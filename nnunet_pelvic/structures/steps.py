@@ -34,8 +34,8 @@ def take_steps(entry: Entry, shapes: Shapes) -> Shaped:
         return reduce(or_, shapes[source])
 
     parts = [solid for source in entry.parts for solid in shapes[source]]
-    if entry.envelope:
-        parts = [reduce(or_, parts).envelope()]
+    if entry.envelope or entry.envelope_mm:
+        parts = [reduce(or_, parts).envelope(entry.envelope_mm)]
     if entry.half:
         whole = reduce(or_, parts)
         middle = united(entry.midline) if entry.midline else whole
@@ -90,7 +90,7 @@ def in_words(entry: Entry, names: Mapping[str, Sequence[str]]) -> str:
 
     words = [
         listed(*entry.parts),
-        entry.envelope and "envelope",
+        f"envelope {entry.envelope_mm:g} mm" if entry.envelope_mm else entry.envelope and "envelope",
         entry.half and f"{entry.half} half" + (f" by {listed(entry.midline)}" if entry.midline else ""),
         entry.margin_mm and f"margin {entry.margin_mm}",
         entry.wall_mm and f"wall {entry.wall_mm:g} mm",

@@ -43,6 +43,7 @@ def _sources(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Margin = Annotated[float, BeforeValidator(_number), Field(ge=-MAX_MARGIN_MM, le=MAX_MARGIN_MM)]
+Length = Annotated[float, BeforeValidator(_number), Field(gt=0, le=MAX_MARGIN_MM)]
 Text = Annotated[str, AfterValidator(_as_typed), AfterValidator(writable_name)]
 SourceNames = Annotated[Names, AfterValidator(_sources)]
 
@@ -109,6 +110,7 @@ class Entry(Table):
         color, kind, fma: By default its source's, if it is only selected or renamed.
         sources: The key ``from``: structures to unite. By default the one of its own name; none gives an empty ROI.
         envelope: Whether to take the convex hull of each slice.
+        envelope_mm: To take a closer envelope instead: the radius of a disc that is rolled around each slice.
         half: The side to keep of a sagittal plane through the centre of `midline`, or else through its own centre.
         wall_mm: The thickness of the inner rim to keep.
         within: Only what lies inside every one of these is kept.
@@ -122,10 +124,11 @@ class Entry(Table):
     fma: PositiveInt | None = None
     sources: SourceNames | None = Field(None, alias="from")
     envelope: bool = False
+    envelope_mm: Length | None = None
     half: Annotated[Side | None, BeforeValidator(_lower)] = None
     midline: Annotated[str, AfterValidator(_source)] | None = None
     margin_mm: Margins = Margins()
-    wall_mm: Annotated[float, BeforeValidator(_number), Field(gt=0, le=MAX_MARGIN_MM)] | None = None
+    wall_mm: Length | None = None
     within: SourceNames = ()
     minus: SourceNames = ()
     cut_above: CutLevel | None = None
@@ -166,7 +169,7 @@ class Entry(Table):
     def is_derived(self) -> bool:
         """Whether it does more than select or rename one structure."""
         is_union = len(self.parts) > 1 or any("*" in part for part in self.parts)
-        return bool(is_union or self.envelope or self.half or self.margin_mm or self.wall_mm or self.guides)
+        return any([is_union, self.envelope, self.envelope_mm, self.half, self.margin_mm, self.wall_mm, self.guides])
 
 
 class Template(Table):

@@ -86,6 +86,13 @@ def test_an_envelope_fills_the_room_between_loops_on_each_slice():
     assert bag.solid.volume_cc == pytest.approx((6 * 200 + 1200) * 3 / 1000)
 
 
+def test_a_close_envelope_sags_between_loops_as_its_disc_does():
+    loops = block("A", x=(-30, -10)), block("B", x=(10, 30))
+    segment = 20**2 / 2 * (np.pi / 3 - np.sin(np.pi / 3))  # of a circle of radius 20, on a chord of 20
+    bag = one(model=loops, envelope_mm=20, **{"from": ["A", "B"]})
+    assert bag.solid.volume_cc == pytest.approx((1200 - 2 * segment) * 21 / 1000, rel=0.002)
+
+
 @pytest.mark.parametrize(
     ("patient", "unreadable", "cause"),
     [

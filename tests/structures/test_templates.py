@@ -105,7 +105,7 @@ def test_the_protocol_of_what_is_received_keeps_open_ends_and_former_names():
 def test_the_command_copies_a_template_and_checks_the_copy(cli, tmp_path):
     assert cli("protocols", "anal-cancer", "-o", tmp_path / "ours.toml").status == 0
     assert load_template(tmp_path / "ours.toml") == load_template("anal-cancer")
-    (tmp_path / "ours.toml").write_text((tmp_path / "ours.toml").read_text().replace("envelope =", "envelop ="))
+    (tmp_path / "ours.toml").write_text((tmp_path / "ours.toml").read_text().replace("envelope_mm =", "envelop ="))
     assert (
         "is not a valid template: envelop of structure 12 (Bag_Bowel)" in cli("protocols", tmp_path / "ours.toml").err
     )
