@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nnunet_pelvic.cli.serve import AeTitle, Port, TlsFiles, tls_settings
+from nnunet_pelvic.cli.serve import AeTitle, PortOption, TlsFiles, tls_settings
 
 
 def command(
@@ -11,7 +11,7 @@ def command(
     archive: Annotated[str, Option("--from", metavar="AET@HOST:PORT", help="The query/retrieve service.")],
     output: Annotated[Path, Option("-o", "--output", help="Gets a folder for each patient.")],
     ae_title: AeTitle = None,
-    port: Port = None,
+    port: PortOption = None,
     host: Annotated[str | None, Option(help="The address to listen on.  [default: the one facing the archive]")] = None,
     tls: TlsFiles = None,
 ) -> None:

@@ -14,7 +14,7 @@ TlsFiles = Annotated[
     Option(metavar="CERTIFICATE KEY AUTHORITY", help="Use TLS in both directions, with these PEM files."),
 ]
 AeTitle = Annotated[str | None, Option(metavar="AET", help="This program's AE title.  [default: NNUNET_PELVIC]")]
-Port = Annotated[int | None, Option(help="The port to listen on.  [default: 11112]")]
+PortOption = Annotated[int | None, Option(help="The port to listen on.  [default: 11112]")]
 
 
 def tls_settings(files: tuple[Path, Path, Path] | None) -> dict[str, Path] | None:
@@ -29,7 +29,7 @@ def command(
     template: Annotated[str | None, Option("-t", "--template", help="The template that goes with it.")] = None,
     state: Annotated[Path | None, Option(help="A local folder for the queue and the images.")] = None,
     ae_title: AeTitle = None,
-    port: Port = None,
+    port: PortOption = None,
     host: Annotated[str | None, Option(help="The address to listen on.  [default: 127.0.0.1]")] = None,
     allow: Annotated[list[str] | None, Option(metavar="AET[@ADDRESS]", help="A sender; repeat for more.")] = None,
     send_to: Annotated[str | None, Option(metavar="AET@HOST:PORT", help="Where structure sets go.")] = None,

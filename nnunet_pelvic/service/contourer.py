@@ -8,6 +8,8 @@ from pathlib import Path
 
 from nnunet_pelvic.model.identity import Identity
 from nnunet_pelvic.service.config import NodeConfig, Setup
+from nnunet_pelvic.structures.loading import load_template
+from nnunet_pelvic.structures.sources import require_known_sources
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +17,7 @@ Contourer = Callable[[Path, Setup, Path], Sequence[str] | None]
 """Takes a series' folder, a setup and an output folder; writes ``<output>/<case>/rtstruct.dcm``; returns flags."""
 
 
-class Models:
+class LoadedModels:
     """Everything is loaded and checked at once, so that a bad model, template or device stops the start.
 
     Attributes:
@@ -35,7 +37,10 @@ class Models:
         self._ready = {}
         for setup in config.setups:
             options = replace(shared, template=setup.template).checked()
-            self._ready[setup] = load_models([loaded[path] for path in setup.models], options), options
+            models = load_models([loaded[path] for path in setup.models], options)
+            if options.template:  # `contour` would first see whether a strange name is one of the patient's ROIs
+                require_known_sources(load_template(options.template), [model.protocol for model in models])
+            self._ready[setup] = models, options
 
     def __call__(self, images: Path, setup: Setup, output: Path) -> list[str]:
         from nnunet_pelvic.inference.contour import contour
@@ -47,7 +52,7 @@ class Models:
 
 def model_contourer(config: NodeConfig) -> Contourer:
     """Contour with the trained models."""
-    return Models(config)
+    return LoadedModels(config)
 
 
 def drawn_by(result: Path) -> list[Identity]:

@@ -28,7 +28,7 @@ from nnunet_pelvic.service.config import NodeConfig
 from nnunet_pelvic.service.disk import digest
 from nnunet_pelvic.service.intake import DAY_S, Intake
 from nnunet_pelvic.service.kept_contours import read_contours, write_contours
-from nnunet_pelvic.service.ledger import Entry
+from nnunet_pelvic.service.ledger import LedgerEntry
 from nnunet_pelvic.service.queue import Job
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class FollowUp:
             write_contours(self.ledger.contours(name), delivery, CtSeries.from_files(slices).grid)
         frame = self.ledger.digest(dataset.get("PatientID"), header.frames[0])
         scan = self.ledger.digest(dataset.get("PatientID"), header.series[0])
-        self.ledger.add(Entry(name, job.id, frame, scan, made, record.model_copy(update={"case": job.id})))
+        self.ledger.add(LedgerEntry(name, job.id, frame, scan, made, record.model_copy(update={"case": job.id})))
         self._has_news = True
 
     def follow_up(self) -> None:
@@ -129,7 +129,7 @@ class FollowUp:
         if entry and entry.scan in self._scans(dataset, header):
             self.intake.forget_structure_set(header)
 
-    def _updated(self, entry: Entry, returned: StructureSet) -> Entry | None:
+    def _updated(self, entry: LedgerEntry, returned: StructureSet) -> LedgerEntry | None:
         """The entry with the edits in a set that answers it. None if there is nothing to measure."""
         contours = self.ledger.contours(entry.id)
         if not contours.exists():
@@ -156,7 +156,7 @@ class FollowUp:
     def _scans(self, dataset: Dataset, header: Header) -> set[str]:
         return {self.ledger.digest(dataset.get("PatientID"), series) for series in header.series}
 
-    def _delivered(self, dataset: Dataset, header: Header, arrived: float) -> tuple[Entry, str] | None:
+    def _delivered(self, dataset: Dataset, header: Header, arrived: float) -> tuple[LedgerEntry, str] | None:
         """The delivery that a structure set answers, and their frame of reference. None if it came with a CT."""
         for frame in header.frames:
             entries = self.ledger.entries(frame=self.ledger.digest(dataset.get("PatientID"), frame))
@@ -165,7 +165,7 @@ class FollowUp:
                 return entry, frame
         return None
 
-    def _among(self, entries: list[Entry], dataset: Dataset, header: Header) -> Entry | None:
+    def _among(self, entries: list[LedgerEntry], dataset: Dataset, header: Header) -> LedgerEntry | None:
         """Of the earlier deliveries in its frame: the one that it names, or the latest on its CT.
 
         A planning system may resample a CT, or give it new UIDs. Then the frame must do, if it has only one delivered

@@ -39,7 +39,7 @@ CREATE TABLE IF NOT EXISTS seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
 
 
 @dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     """One structure set that the node made.
 
     Attributes:
@@ -56,8 +56,8 @@ class Entry:
     record: Record
 
 
-def _entry(record: str, **columns: Any) -> Entry:
-    return Entry(**columns, record=Record.model_validate_json(record))
+def _entry(record: str, **columns: Any) -> LedgerEntry:
+    return LedgerEntry(**columns, record=Record.model_validate_json(record))
 
 
 class Ledger(Database):
@@ -108,12 +108,12 @@ class Ledger(Database):
     def series_of(self, patient_id: str) -> list[str]:
         return [row[0] for row in self._read("SELECT series FROM patients WHERE patient = ?", self.digest(patient_id))]
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: LedgerEntry) -> None:
         values = vars(entry) | {"record": entry.record.model_dump_json()}
         with self._transaction() as db:
             db.execute("INSERT OR IGNORE INTO deliveries VALUES (:id, :series, :frame, :scan, :made, :record)", values)
 
-    def entries(self, **equal: str) -> list[Entry]:
+    def entries(self, **equal: str) -> list[LedgerEntry]:
         """Those with these values, or all, oldest first."""
         where = " AND ".join(f"{column} = ?" for column in equal) or "1"
         rows = self._read(f"SELECT * FROM deliveries WHERE {where} ORDER BY made", *equal.values())
@@ -122,7 +122,7 @@ class Ledger(Database):
     def has_seen(self, structure_set: str) -> bool:
         return bool(self._read("SELECT 1 FROM seen WHERE id = ?", structure_set))
 
-    def note_seen(self, structure_set: str, updated: Entry | None) -> None:
+    def note_seen(self, structure_set: str, updated: LedgerEntry | None) -> None:
         """Remember the digest of a structure set that came in, and in the same step what it has changed."""
         with self._transaction() as db:
             db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (structure_set,))

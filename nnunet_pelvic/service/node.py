@@ -1,7 +1,6 @@
 """The DICOM node: CT comes in, waits until it is whole, is contoured once, and its structure set goes out."""
 
 import logging
-import re
 import textwrap
 import threading
 import time
@@ -17,9 +16,10 @@ from nnunet_pelvic.dicom.ct import CtSeries
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.files import require_writable
 from nnunet_pelvic.scratch import PRIVATE, clear_dead, held_folder
+from nnunet_pelvic.service.anonymity import anonymous, anonymous_log
 from nnunet_pelvic.service.completeness import beyond, doubt, missing, planes
 from nnunet_pelvic.service.config import NodeConfig
-from nnunet_pelvic.service.contourer import Contourer, Models, drawn_by, model_contourer
+from nnunet_pelvic.service.contourer import Contourer, LoadedModels, drawn_by, model_contourer
 from nnunet_pelvic.service.delivery import deliver, deliver_page
 from nnunet_pelvic.service.disk import digest, write_durably
 from nnunet_pelvic.service.follow_up import FollowUp
@@ -36,10 +36,6 @@ log = logging.getLogger(__name__)
 FOLDERS = (".", "images", "results", "structure-sets", "inbox", "delivered")
 DOUBLINGS = 5  # of `retry_seconds`
 REPLACEMENT = "Replaces any earlier structure set of this CT: slices came or changed after that one was made."
-_IDENTIFIERS = (
-    "PatientID", "PatientName", "OtherPatientIDs", "PatientBirthDate", "AccessionNumber", "StudyDescription",
-    "SeriesDescription",
-)  # fmt: skip
 
 
 def serve(config: NodeConfig, contourer: Contourer | None = None) -> None:
@@ -124,7 +120,7 @@ class _Node:
 
     def pulse(self) -> None:
         """Tell `status` that the node works, and what a person should know."""
-        models = self.contourer.identities if isinstance(self.contourer, Models) else ()
+        models = self.contourer.identities if isinstance(self.contourer, LoadedModels) else ()
         troubles = tuple(self.troubles.copy().values())
         drifts = tuple(self.follow_up.drifts.values())
         self.heart.beat(Pulse(ready=True, models=models, troubles=troubles, drifts=drifts))
@@ -210,9 +206,9 @@ class _Node:
                 self.intake.add_structure_sets(job.id, first.headers[0])
                 self._contour(job, header)
             except InputError as error:
-                self._move(job, "set aside", _anonymous(str(error), header))
+                self._move(job, "set aside", anonymous(str(error), header))
             except Exception as error:
-                self._failed(job, _anonymous(f"{type(error).__name__}: {error}", header))
+                self._failed(job, anonymous(f"{type(error).__name__}: {error}", header))
 
     def _contour(self, job: Job, header: Dataset) -> None:
         setup = self.config.setup_for(header)
@@ -222,7 +218,8 @@ class _Node:
             self._move(job, "skipped", "A rule says so.")
             return
         with held_folder(self.config.state, "contouring", mode=PRIVATE) as scratch:
-            flags = self.contourer(self.queue.images(job.id), setup, scratch) or ()
+            with anonymous_log(header):
+                flags = self.contourer(self.queue.images(job.id), setup, scratch) or ()
             results = list(scratch.glob("*/rtstruct.dcm"))
             if len(results) != 1:
                 raise InputError(f"It gave {len(results)} structure sets, not one. Send each scan as its own series.")
@@ -242,7 +239,7 @@ class _Node:
             structure_set.StructureSetDescription = description.encode("ascii", "replace").decode()
         structure_set.save_as(content := BytesIO())
         write_durably(self.queue.result(job), content.getvalue())
-        self.queue.update(job, notes=_anonymous(notes, header))
+        self.queue.update(job, notes=anonymous(notes, header))
         self._move(job, "sending")  # which does nothing if a slice has come meanwhile
 
     def send(self) -> None:
@@ -272,12 +269,3 @@ class _Node:
         mishap = deliver_page(result, picture, self.config) if has_page else ""
         self.follow_up.keep(job)
         self._move(job, "sent", f"{mishap} {job.notes}".strip())
-
-
-def _anonymous(message: str, header: Dataset) -> str:
-    """`message` without the patient's details or any UID."""
-    values = [str(header.get(keyword) or "").strip() for keyword in _IDENTIFIERS]
-    words = sorted(filter(None, {*values, *re.split(r"[\^=]", values[1])}), key=len, reverse=True)
-    return re.sub(
-        "|".join([r"\d+(\.\d+){4,}", *(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words)]), "***", message
-    )

@@ -1,5 +1,6 @@
 """The node with a trained model in place of the light contourer."""
 
+import logging
 import shutil
 from collections import Counter
 
@@ -95,12 +96,24 @@ def test_a_rule_with_two_models_and_a_template_gives_holes_in_the_chosen_form(
     assert list(job.record.contours) == ["Kugel_L", "Ball_R"]  # the shell only follows its source
 
 
-@pytest.mark.parametrize(("template", "message"), [(None, "More than one model"), ("2:Bal_R", "Bal_R")])
+@pytest.mark.parametrize(("template", "message"), [(None, "More than one model"), ("Bal_R", "Bal_R")])
 def test_models_that_clash_or_a_mistyped_template_stop_the_start(clinic, trained, tmp_path, template, message):
     (tmp_path / "clinic.toml").write_text(TEMPLATE.replace("2:Ball_R", template or ""))
     config = clinic.config(model=[trained.model] * 2, template=template and tmp_path / "clinic.toml")
     with pytest.raises(InputError, match=message), running(config):
         pass
+
+
+def test_a_surname_in_the_roi_names_that_came_with_the_ct_stays_out_of_the_log(tps, trained, tmp_path, caplog):
+    datasets = sorted(map(dcmread, write_export(toy_case(7), tmp_path / "export").iterdir()), key=lambda d: d.Modality)
+    for dataset in datasets:
+        dataset.PatientName = "HANSEN^Eva"
+    datasets[-1].StructureSetROISequence[0].ROIName = "GTV_Hansen2"
+    datasets[-1].ROIContourSequence[0].ContourSequence[0].ContourData = [0, 0, 0, 5, 0, 40, 5, 5, 80]
+    with caplog.at_level(logging.INFO, "nnunet_pelvic"), running(tps.config(model=trained.model)):
+        tps.send(datasets)
+        job = tps.job("sent")
+    assert "GTV_***2" in caplog.text and "Hansen" not in caplog.text + job.reason
 
 
 def top(structure_set, name):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.evaluation.monitoring import control
-from nnunet_pelvic.evaluation.monitoring.control import PROMPT_LIMIT, STRICT_LIMIT, Run
+from nnunet_pelvic.evaluation.monitoring.control import PROMPT_LIMIT, STRICT_LIMIT, Stretch
 from nnunet_pelvic.evaluation.monitoring.records import Record
 
 ALL_STRUCTURES, SCANS = "All structures", "Scans"
@@ -91,7 +91,7 @@ class Chart:
         return float(np.mean(values) if self.measure is DELETED else np.median(values))
 
     @cached_property
-    def cusums(self) -> list[tuple[list[float], list[Run]]]:
+    def cusums(self) -> list[tuple[list[float], list[Stretch]]]:
         """For a rise, and for a fall."""
         scores = control.normal_scores(self.values)[len(self.inherited) :]
         rise = control.cusum(scores, self.measure.rise_limit, rising=True)
@@ -118,7 +118,7 @@ class Drift:
     """A change that a chart has signalled. ``str(drift)`` says it in a sentence that names no patient."""
 
     chart: Chart
-    run: Run
+    run: Stretch
 
     def __repr__(self) -> str:
         return f"<Drift: {self}>"

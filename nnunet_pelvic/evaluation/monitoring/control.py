@@ -23,7 +23,7 @@ ENDED_RANK = 0.6  # the mean rank among the old values, from 0 to 1, below which
 
 
 @dataclass(frozen=True)
-class Run:
+class Stretch:
     """A stretch of values that lie to one side of the usual, by their indices.
 
     Attributes:
@@ -54,10 +54,10 @@ def normal_scores(values: NDArray[np.float64]) -> list[float]:
     return [quantile(rank(value, reference(values, i))) if i >= LEARNING else 0.0 for i, value in enumerate(values)]
 
 
-def cusum(scores: Sequence[float], limit: float, *, rising: bool) -> tuple[list[float], list[Run]]:
+def cusum(scores: Sequence[float], limit: float, *, rising: bool) -> tuple[list[float], list[Stretch]]:
     """The evidence of a change in one direction after each score, as a share of `limit`; and where it passed 1."""
     evidence: list[float] = []
-    runs: list[Run] = []
+    runs: list[Stretch] = []
     total = 0.0
     began = 0
     for index, score in enumerate(scores):
@@ -69,9 +69,9 @@ def cusum(scores: Sequence[float], limit: float, *, rising: bool) -> tuple[list[
             continue
         total = 0
         if runs and began - runs[-1].signals[-1] <= SAME_DRIFT:
-            runs[-1] = Run(rising, runs[-1].began, (*runs[-1].signals, index))
+            runs[-1] = Stretch(rising, runs[-1].began, (*runs[-1].signals, index))
         else:
-            runs.append(Run(rising, began, (index,)))
+            runs.append(Stretch(rising, began, (index,)))
     return evidence, runs
 
 

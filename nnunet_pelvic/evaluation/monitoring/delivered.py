@@ -79,6 +79,7 @@ def read_delivery(source: CaseSource, time: datetime | None, only: Protocol | No
             model = identities.get(assessment.model) or roi.model or " + ".join(identities.values()) or UNKNOWN_MODEL
             structures[name] = Structure(name, roi.shape)
             contours[name] = Contour(model=model, confidence=assessment.confidence)
+    names = {written: name if name in structures else written for written, name in names.items()}
     record = Record(case=source.name, time=time, models=quality.models, contours=contours, traits=quality.traits)
     return record, Delivery(list(structures.values()), source.scan_grid(), protocol, names)
 

@@ -14,7 +14,7 @@ from nnunet_pelvic.evaluation.comparison import Comparison
 from nnunet_pelvic.evaluation.criteria import Criteria
 from nnunet_pelvic.evaluation.metrics import dice
 from nnunet_pelvic.evaluation.monitoring.delivered import Delivery
-from nnunet_pelvic.evaluation.monitoring.records import Edit, Review
+from nnunet_pelvic.evaluation.monitoring.records import Edit, Standing
 from nnunet_pelvic.evaluation.naming import Naming
 from nnunet_pelvic.evaluation.notes import BAD_PREDICTION
 from nnunet_pelvic.evaluation.options import EvaluationOptions
@@ -67,7 +67,7 @@ class InMemory(CaseSource):
 
 def measure_edits(
     delivery: Delivery, returned: InMemory, options: EvaluationOptions | None = None
-) -> tuple[Review, dict[str, Edit]]:
+) -> tuple[Standing, dict[str, Edit]]:
     """What was done to each delivered structure. One that cannot be read or told from another has no entry."""
     options = options or EvaluationOptions()
     aliases = {**(options.aliases or {}), **{old: new for old, new in delivery.names.items() if old != new}}
@@ -101,7 +101,7 @@ def measure_edits(
     return _review(returned.status, edits), edits
 
 
-def _review(status: str, edits: Mapping[str, Edit]) -> Review:
+def _review(status: str, edits: Mapping[str, Edit]) -> Standing:
     if status == "APPROVED":
         return "approved"
     if status == "REJECTED":

@@ -6,10 +6,10 @@ from typing import Literal, Self
 from nnunet_pelvic.model.identity import Identity
 from nnunet_pelvic.schema import Table
 
-Review = Literal["not returned", "untouched", "rejected", "unapproved", "approved"]
+Standing = Literal["not returned", "untouched", "rejected", "unapproved", "approved"]
 """What came back. An unapproved set counts only if it was edited: otherwise nothing shows that anyone has looked."""
 
-_STANDING: dict[Review, int] = {"not returned": 0, "untouched": 1, "rejected": 2, "unapproved": 2, "approved": 3}
+_PRECEDENCE: dict[Standing, int] = {"not returned": 0, "untouched": 1, "rejected": 2, "unapproved": 2, "approved": 3}
 COUNTED = ("unapproved", "approved")
 UNKNOWN_MODEL = "unknown model"
 
@@ -47,7 +47,7 @@ class Record(Table):
     models: tuple[Identity, ...] = ()
     contours: dict[str, Contour]
     traits: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
-    review: Review = "not returned"
+    review: Standing = "not returned"
     edits: dict[str, Edit] = {}  # noqa: RUF012
 
     def __repr__(self) -> str:
@@ -71,8 +71,8 @@ class Record(Table):
         """The structure with the most added path, or failing that the least surface left. There must be edits."""
         return max(self.edits, key=lambda name: (self.edits[name].apl_mm or 0, -(self.edits[name].surface_dsc or 0)))
 
-    def after(self, review: Review, edits: dict[str, Edit]) -> Self:
+    def after(self, review: Standing, edits: dict[str, Edit]) -> Self:
         """With a set that came back later. It replaces an earlier one, but only an approved set an approved one."""
-        if _STANDING[review] < _STANDING[self.review]:
+        if _PRECEDENCE[review] < _PRECEDENCE[self.review]:
             return self
         return self.model_copy(update={"review": review, "edits": edits if review in COUNTED else {}})

@@ -9,11 +9,11 @@ from functools import cached_property
 
 from nnunet_pelvic.evaluation.monitoring.charts import ALL_STRUCTURES, SCANS, Chart, Drift, control_charts
 from nnunet_pelvic.evaluation.monitoring.control import LEARNING
-from nnunet_pelvic.evaluation.monitoring.records import Record, Review
+from nnunet_pelvic.evaluation.monitoring.records import Record, Standing
 
 NAMED = 5
 STALE = 10  # deliveries since the last set that counts, from which a calm chart may just be an old one
-NOT_COUNTED: dict[Review, str] = {
+NOT_COUNTED: dict[Standing, str] = {
     "not returned": "not back",
     "untouched": "back unapproved and unchanged",
     "rejected": "rejected",
