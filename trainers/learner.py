@@ -72,10 +72,6 @@ class Learner:
             torch.compiler.reset()  # what an earlier stage compiled counts towards torch's limit
             self._compiled = torch.compile(self.assess, dynamic=False)
 
-    @property
-    def is_compiled(self) -> bool:
-        return self._compiled is not None
-
     def autocast(self) -> contextlib.AbstractContextManager:
         if self.precision == torch.float32:
             return contextlib.nullcontext()

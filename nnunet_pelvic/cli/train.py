@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Option
 from nnunet_pelvic.cli.options import DatasetId, Device, Minutes, SlurmMinutes, SlurmOptions, UseSlurm
 
 
-class Size(StrEnum):
+class SizeOption(StrEnum):
     full = "full"
     paper = "paper"
     small = "small"
@@ -17,7 +17,7 @@ def command(
     dataset: DatasetId,
     more_folds: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     size: Annotated[
-        Size | None,
+        SizeOption | None,
         Option(help="Our best recipe, the paper's own, or a narrow network that learns on a CPU.  [default: full]"),
     ] = None,
     folds: Annotated[

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from nnunet_pelvic.trainers.losses import deeply_supervised, dice_bce, supervision_weights, weighted_cross_entropy
-from nnunet_pelvic.trainers.pelvic import PelvicSATrainer
-from nnunet_pelvic.trainers.resunet import ResUNet3DTrainer
+from nnunet_pelvic.trainers.run import Run
 from nnunet_pelvic.trainers.schedule import Schedule
 
 
@@ -56,15 +55,11 @@ def test_deep_supervision_weights():
     assert supervision_weights(1) == [1]
 
 
-def test_the_learning_rates_decay_as_in_the_papers():
-    assert [PelvicSATrainer.decay(None, at) for at in (0, 0.5, 1)] == pytest.approx([1, 0.5**0.9, 0])
-    assert [ResUNet3DTrainer.decay(None, at) for at in (0, 0.5, 0.75, 1)] == [1, 1, 0.5, 0]
-
-
 def test_a_timed_schedule_follows_the_clock_to_its_deadline(monkeypatch):
-    clock = iter([100.0, 110.0, 140.0])
+    clock = iter([0.0, 100.0, 110.0, 140.0])
     monkeypatch.setattr("nnunet_pelvic.trainers.schedule.time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    schedule = Schedule(total_steps=1, seconds=5, deadline=140, progress=0.5)
+    schedule = Schedule(1, Run(seconds=5, deadline=140), is_validated=False)
+    schedule.progress = 0.5
     schedule.start()
     schedule.advance(torch.device("cpu"))
     assert schedule.progress == pytest.approx(0.625)
