@@ -142,19 +142,25 @@ class Surface:
         thickness = self.heights[k + 1] - self.heights[k]
         section = gap.lower.copy()
         if not (self.regions[k].is_empty or self.regions[k + 1].is_empty):
-            change, bend, slope, step = self._profile(k)
+            pixels, change, bend, slope, step = self._profile(k)
             # The arc is bend * u² + slope * u + rest = 0, where u is the distance less that on the lower slice.
             rest = bend * np.float32(rise * (rise - thickness)) - change * np.float32(rise)
             arc = -2 * rest / (slope + np.sqrt(np.abs(slope * slope - 4 * bend * rest)))
-            section += arc + step * ((change if rise > thickness / 2 else 0) - arc)
+            section.ravel()[pixels] += arc + step * ((change if rise > thickness / 2 else 0) - arc)
         for cap in gap.caps:
             cap.draw(section, self.heights[k] + rise)
         return section
 
-    def _find_profile(self, k: int) -> tuple[Picture, Picture, Picture, Picture]:
+    def _find_profile(self, k: int) -> tuple[NDArray[np.intp], Picture, Picture, Picture, Picture]:
+        """The pixels whose profile comes near enough to matter, and for each its change, bend, slope and step."""
         gap = self._gap(k)
         thickness = self.heights[k + 1] - self.heights[k]
-        change = gap.upper - gap.lower
+        inmost, outmost = self.lattice.exact_mm
+        spare = thickness / 2 + 2 * self.lattice.pixel_mm  # for an arc's bulge, and for tracing
+        is_near = np.minimum(gap.lower, gap.upper) < outmost + spare
+        is_near &= np.maximum(gap.lower, gap.upper) > inmost - spare
+        pixels = np.flatnonzero(is_near)
+        change = gap.upper.take(pixels) - gap.lower.take(pixels)
         size = np.abs(change) + np.float32(1e-6)
         bends = []
         neighbours = np.zeros_like(change)
@@ -162,17 +168,17 @@ class Surface:
             if not 0 <= other < len(self.heights) - 1:
                 bends.append(np.full_like(change, np.nan))
                 continue
-            moved = self._gap(other).change
+            moved = self._gap(other).change.take(pixels)
             rise = self.heights[other + 1] - self.heights[other]
             with np.errstate(divide="ignore", invalid="ignore"):
                 bends.append(_bend(change, thickness, moved, rise) * (1 if other < k else -1))
             neighbours = np.fmax(neighbours, np.abs(moved) * np.float32(thickness / rise))
         gentler = np.maximum(np.fmin(*bends), np.minimum(np.fmax(*bends), 0))  # 0 if they disagree
-        gentler[~np.isfinite(gentler) | np.isnan(gap.change)] = 0
+        gentler[~np.isfinite(gentler) | np.isnan(gap.change.take(pixels))] = 0
         limit = np.float32(0.999 * thickness) / size  # or the arc would rise past a slice
         bend = np.maximum(np.minimum(gentler, limit), -limit)
         step = np.clip(2 - STEP_RATIO * neighbours / size, 0, 1)
-        return change, bend, thickness - bend * change, step
+        return pixels, change, bend, thickness - bend * change, step
 
     def _find_gap(self, k: int) -> _Gap:
         sections = [self.on_slice(k), self.on_slice(k + 1)]
