@@ -85,7 +85,7 @@ def draw_quality_page(ct: Volume, delineation: Delineation, path: Path, scan: Ca
 
 def _draw_table(page: _Page, rows: list[tuple[str, StructureQuality]], top: float) -> float:
     """Returns where the table ends."""
-    step = min(0.022, (top - 0.02 - TABLE_END) / len(rows))
+    step = min(0.022, (top - 0.02 - TABLE_END) / max(len(rows), 1))
     for heading, x in COLUMNS.items():
         page.write(x, top, heading, bold=True)
     for row, (name, structure) in enumerate(rows):

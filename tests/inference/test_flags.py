@@ -88,3 +88,10 @@ def test_the_page_draws_no_box_for_a_character(model, tmp_path):
     result = replace(result, quality=quality, masks={"膀胱": TRUTH["Ball_L"]})
     draw_quality_page(CASE.ct, result, tmp_path / "page.png", SimpleNamespace(name="患者", series=None))
     assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_page_is_drawn_when_a_template_delivers_no_organ(model, tmp_path):
+    result = delineate(CASE.ct, Drawing(model, masks=TRUTH))
+    result = replace(result, quality=result.quality.model_copy(update={"structures": {}}), masks={})
+    draw_quality_page(CASE.ct, result, tmp_path / "page.png", SimpleNamespace(name="a", series=None))
+    assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
