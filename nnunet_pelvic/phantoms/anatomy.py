@@ -15,7 +15,7 @@ from nnunet_pelvic.phantoms.abdomen import ABDOMEN
 from nnunet_pelvic.phantoms.head_neck import HEAD_NECK
 from nnunet_pelvic.phantoms.parts import Part, Site, Tissue
 from nnunet_pelvic.phantoms.pelvis import MALE_PELVIS, PELVIS
-from nnunet_pelvic.phantoms.shapes import Coil, Solid
+from nnunet_pelvic.phantoms.shapes import Coil, Primitive
 
 SITES = {"pelvis": PELVIS, "male-pelvis": MALE_PELVIS, "head-neck": HEAD_NECK, "abdomen": ABDOMEN}
 KINDS = {"Body": "EXTERNAL", "PTV": "PTV"}
@@ -85,7 +85,7 @@ class _Scan:
         self.hu[:] = np.where(couch, np.where(np.abs(behind - 12) > 8, 150, -900), AIR_HU)  # foam in a shell
         self.clear_of_couch = behind < -1
 
-    def depth(self, solids: Iterable[Solid], shift: NDArray, swell: float, side: int = 1) -> tuple[Box, NDArray]:
+    def depth(self, solids: Iterable[Primitive], shift: NDArray, swell: float, side: int = 1) -> tuple[Box, NDArray]:
         """How deep each voxel of a box lies in the solids, which are mirrored if `side` is -1."""
         whole = np.full(self.grid.shape, FAR_OUTSIDE_MM, np.float32)
         margin = max(swell, 0) + self.blur_mm + 3

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nnunet_pelvic.geometry.grid import Triple
-from nnunet_pelvic.phantoms.shapes import Ball, Coil, Rod, Solid, Stack
+from nnunet_pelvic.phantoms.shapes import Ball, Coil, Primitive, Rod, Stack
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Part:
 
     name: str
     tissue: Tissue
-    solids: tuple[Solid | Coil, ...]
+    solids: tuple[Primitive | Coil, ...]
     paired: bool = False
     moves: float = 0
     swells: float = 0
@@ -74,15 +74,15 @@ class Site:
     centre: Triple
     size: float
     back: float
-    target: tuple[Solid, ...]
+    target: tuple[Primitive, ...]
     dose_gy: float
     unions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     open_top: tuple[str, ...] = ()
 
 
-def vertebrae(*centres: tuple[float, float], radius: float, height: float) -> tuple[Solid, ...]:
+def vertebrae(*centres: tuple[float, float], radius: float, height: float) -> tuple[Primitive, ...]:
     """A body, an arch and processes at each (posterior, superior) position. The canal is 1.4 radii behind."""
-    solids: list[Solid] = []
+    solids: list[Primitive] = []
     for y, z in centres:
         ends = ((0, y, z + side * height / 2, radius, 0.75 * radius) for side in (-1, 1))
         solids += [

@@ -13,7 +13,7 @@ from nnunet_pelvic.phantoms.parts import (
     Tissue,
     vertebrae,
 )
-from nnunet_pelvic.phantoms.shapes import Ball, Coil, Solid, Stack, fan, tube
+from nnunet_pelvic.phantoms.shapes import Ball, Coil, Primitive, Stack, fan, tube
 
 # fmt: off
 _SOFT_TISSUE = (
@@ -42,20 +42,20 @@ _ORGANS = (
          paired=True),
 )
 _SPINE = Part("", BONE, vertebrae((36, 152), (38, 186), (42, 220), radius=22, height=25))
-_SACRUM: tuple[Solid, ...] = (
+_SACRUM: tuple[Primitive, ...] = (
     *vertebrae((40, 118), radius=24, height=26),
     Stack(((0, 84, 8, 7, 6), (0, 86, 35, 26, 9), (0, 74, 68, 44, 15), (0, 54, 92, 46, 20),
            (0, 48, 100, 30, 18))))
 _CANAL = Part("", Tissue(15), tube((0, 80, 70, 4), (0, 72, 115, 7), (0, 66, 160, 8), (0, 74, 260, 8)))
-_ILIUM: tuple[Solid, ...] = (
+_ILIUM: tuple[Primitive, ...] = (
     *fan((80, 12, 38, 12), (112, -42, 84, 8), (130, -8, 116, 8), (106, 38, 134, 8), (62, 68, 116, 9),
          (52, 72, 72, 10)), Stack(((80, 4, 24, 24, 27), (80, 12, 52, 13, 22))))
-_LOWER_HIP: tuple[Solid, ...] = (
+_LOWER_HIP: tuple[Primitive, ...] = (
     Stack(((68, 20, -22, 10, 16), (73, 4, 0, 20, 32), (80, 4, 24, 24, 27))),
     *tube((64, -22, 4, 11), (36, -48, -14, 9), (11, -56, -22, 11)),
     *tube((11, -56, -24, 10), (18, -38, -50, 7), (52, 26, -70, 13), (66, 32, -40, 13), (68, 24, -5, 13)))
 _JOINT = Part("", MUSCLE, (Ball((88, 0, -2), (25, 25, 25)),), paired=True)
-_FEMUR: tuple[Solid, ...] = (
+_FEMUR: tuple[Primitive, ...] = (
     Ball((88, 0, -2), (22, 22, 22)), *tube((90, 0, -4, 15), (122, 10, -34, 17)),
     *tube((132, 14, -18, 14), (122, 10, -45, 19), (114, 8, -68, 15)))
 _SHAFT = tube((114, 8, -68, 15), (102, 4, -200, 13))

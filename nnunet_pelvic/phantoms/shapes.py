@@ -68,7 +68,7 @@ class Stack:
         return np.minimum((1 - reach) * np.sqrt(rx * ry), to_ends)
 
 
-Solid = Ball | Rod | Stack
+Primitive = Ball | Rod | Stack
 
 
 @dataclass(frozen=True)
