@@ -1,4 +1,4 @@
-"""The agreement figures of docs/dose.md: ``python -m benchmarks.dvh_accuracy DATA``."""
+"""The agreement figures of docs/reference/dose.md: ``python -m benchmarks.dvh_accuracy DATA``."""
 
 import csv
 import re

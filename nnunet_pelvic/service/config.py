@@ -163,7 +163,7 @@ class Endpoint(Table):
 
 
 class NodeConfig(Endpoint):
-    """The settings of ``serve``; docs/deployment.md describes each."""
+    """The settings of ``serve``; docs/reference/node.md describes each."""
 
     format_version: Literal[1] = 1
     state: Place
