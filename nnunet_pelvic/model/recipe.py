@@ -98,7 +98,8 @@ _VERSION_1_SMALL: dict[Network, dict[str, Any]] = {
     "pelvic-unet": {"optimiser": "muon", "entropy_weight": 10.0, "swap_sides": True},
     "resunet3d": {},
 }
-_ROBUSTNESS = {"deformed_share": 0.5, "rotation_degrees": 15.0, "tilt_degrees": 15.0, "noise_hu": 70.0}
+# Deforming more patches, or by more, costs accuracy on patients who lie as usual.
+_ROBUSTNESS = {"deformed_share": 0.3, "rotation_degrees": 15.0, "tilt_degrees": 12.0, "noise_hu": 70.0}
 IMPROVEMENTS = {network: keys | _ROBUSTNESS for network, keys in _VERSION_1_SMALL.items()}
 
 

@@ -17,7 +17,7 @@ from nnunet_pelvic.preprocessing import TAIL_ENDS_HU, Intensities
 P_GAMMA = 0.3
 P_ELASTIC = 0.5
 P_MIRROR = 0.5
-P_NOISE = 0.25
+P_NOISE = 0.3
 MIRROR_AXES = {"superior-inferior": 0, "left-right": 2}
 CONTROL_POINT_MM = 40.0
 EXTENSION_SLICES = 8
