@@ -71,6 +71,8 @@ def draw_quality_page(ct: Volume, delineation: Delineation, path: Path, scan: Ca
     page.write(0.06, 0.978, f"What to check first: {quality.protocol[:NAME_LINE]}", size=14, bold=True)
     page.write(0.06, 0.956, patient, size=11 if len(patient) < NAME_LINE else 7, bold=True)
     lines = [when, *models, "A clinician must review every contour."]
+    if any(structure.interval is None and structure.confidence for structure in quality.structures.values()):
+        lines.append("A confidence without a range is not calibrated: it ranks the structures, and is far too high.")
     for row, line in enumerate(lines):
         page.write(0.06, 0.939 - row * 0.0115, line, size=min(8, 900 / len(line)))
     bottom = _draw_table(page, ranked[:ROWS], top=0.931 - len(lines) * 0.0115)
