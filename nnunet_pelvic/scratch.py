@@ -80,6 +80,17 @@ def held_folder(parent: Path, purpose: str, prefix: str = PARTIAL_PREFIX, mode: 
             _remove(folder, lock)
 
 
+def _is_left_by_first_release(folder: Path) -> bool:
+    """Its name could be a user's too, so it must also be as `tempfile` made it: private, with one output in it."""
+    if not _UNLOCKED_NAME.fullmatch(folder.name):
+        return False
+    try:
+        is_private = os.name == "nt" or folder.stat().st_mode & 0o777 == PRIVATE
+        return is_private and len(list(folder.iterdir())) <= 1
+    except OSError:
+        return False
+
+
 def clear_dead(parent: Path, purpose: str | None = None) -> list[Path]:
     """Remove the working folders in `parent` that no process holds, and return the live ones for `purpose`.
 
@@ -93,7 +104,7 @@ def clear_dead(parent: Path, purpose: str | None = None) -> list[Path]:
     for name in names:
         folder, parts = parent / name, _NAME.fullmatch(name)
         if parts is None:
-            if _UNLOCKED_NAME.fullmatch(name):
+            if _is_left_by_first_release(folder):
                 shutil.rmtree(folder, ignore_errors=True)
             continue
         is_rival = purpose is not None and parts["purpose"] == _tag(purpose)

@@ -251,3 +251,13 @@ def test_a_library_that_fails_to_write_is_reported_as_the_disk(tmp_path):
     with pytest.raises(OSError, match=r"unexpected pos.*weights\.pth"), new_file(tmp_path / "weights.pth"):
         raise RuntimeError("unexpected pos 576 vs 534")
     assert not list(tmp_path.iterdir())
+
+
+def test_what_the_first_release_left_is_cleared_and_a_users_folder_of_such_a_name_is_not(tmp_path):
+    (tmp_path / ".partial-k3x_9qab").mkdir(0o700)
+    (tmp_path / ".partial-k3x_9qab" / "report").mkdir()
+    (tmp_path / ".partial-download").mkdir()
+    for name in ("a.dcm", "b.dcm"):
+        (tmp_path / ".partial-download" / name).write_text("mine")
+    clear_dead(tmp_path)
+    assert [folder.name for folder in tmp_path.iterdir()] == [".partial-download"]

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.delineate import delineate
@@ -95,3 +96,14 @@ def test_the_page_is_drawn_when_a_template_delivers_no_organ(model, tmp_path):
     result = replace(result, quality=result.quality.model_copy(update={"structures": {}}), masks={})
     draw_quality_page(CASE.ct, result, tmp_path / "page.png", SimpleNamespace(name="a", series=None))
     assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("interval", "says_so"), [(None, True), ((0.7, 0.9), False)])
+def test_the_page_says_when_a_confidence_is_not_calibrated(model, tmp_path, monkeypatch, interval, says_so):
+    written = []
+    monkeypatch.setattr(Figure, "text", lambda self, x, y, text, *style, **more: written.append(text))
+    result = delineate(CASE.ct, Drawing(model, masks=TRUTH))
+    ball = result.quality.structures["Ball_L"].model_copy(update={"interval": interval})
+    result = replace(result, quality=result.quality.model_copy(update={"structures": {"Ball_L": ball}}))
+    draw_quality_page(CASE.ct, result, tmp_path / "page.png", SimpleNamespace(name="a", series=None))
+    assert any("not calibrated" in text for text in written) == says_so
