@@ -155,7 +155,7 @@ def contour(
     segmenters = [Segmenter(loaded, options) for loaded in load_models(model, options)]
     if template:
         require_sources_somewhere(template, [each.model for each in segmenters], scans)
-    needs_target = any(spec.open_ends for each in segmenters for spec in each.model.protocol.structures)
+    needs_target = any(each.model.protocol.has_open_ends for each in segmenters)
 
     def read(scan: CaseSource) -> _Read:
         began, folder = time.perf_counter(), output / scan.name

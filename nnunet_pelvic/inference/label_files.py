@@ -48,7 +48,7 @@ def as_delivered(
     protocol = DatasetInfo.from_dataset_json(content, table).protocol
     profile = validated(Profile, content[PROFILE_KEY], table, "profile") if PROFILE_KEY in content else None
     ct = case.ct()
-    patient = Patient(ct, target=find_target(case, ct.grid) if any(s.open_ends for s in protocol.structures) else None)
+    patient = Patient(ct, target=find_target(case, ct.grid) if protocol.has_open_ends else None)
     located = locate(profile, patient)
     reason = other_site_by_anatomy(located)
     if reason and not force:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnunet_pelvic.case import Structure
+from nnunet_pelvic.geometry.grid import shape3
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.doubt import Doubt
 from nnunet_pelvic.inference.flags import scan_flags, structure_flags
@@ -56,16 +57,15 @@ def _segment(patient: Patient, segmenter: Segmenter, located: Located | None) ->
     covered = np.flatnonzero(located.covers(slice_heights(ct.grid), segmenter.tile_length_mm))
     part = ct.crop((slice(covered[0], covered[-1] + 1), slice(None), slice(None)))
     body = patient.body.between(covered[0], covered[-1])
-    start = np.subtract(body.start, (covered[0], 0, 0))
-    return list(segmenter(part, Mask.from_array(body.voxels, part.grid, start)))
+    start = shape3(np.subtract(body.start, (covered[0], 0, 0)))
+    return list(segmenter(part, Mask(body.voxels, part.grid, start)))
 
 
 def _deliver(
     sightings: list[Sighting], patient: Patient, segmenter: Segmenter, located: Located | None, smooth: bool
 ) -> dict[str, Drawn]:
     model, protocol = segmenter.model, segmenter.model.protocol
-    has_open_ends = any(spec.open_ends for spec in protocol.structures)
-    uncut = {f.name: f.field.mask() for f in sightings if f.field and has_open_ends}
+    uncut = {f.name: f.field.mask() for f in sightings if f.field and protocol.has_open_ends}
     trim = Trimmer.for_patient(patient, protocol, model.profile, uncut, located)
     if model.profile is None and segmenter.settings.exact:
         trim = replace(trim, keep_in_body=False)

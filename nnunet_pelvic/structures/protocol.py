@@ -226,6 +226,10 @@ class Protocol(Table):
         return find_pairs(self.names)
 
     @property
+    def has_open_ends(self) -> bool:
+        return any(spec.open_ends for spec in self.structures)
+
+    @property
     def has_sides(self) -> bool:
         return any(spec.side for spec in self.structures) or bool(self.pairs)
 
