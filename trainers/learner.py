@@ -65,7 +65,7 @@ class Learner:
         self._norms = [part for part in self.network.modules() if isinstance(part, nn.BatchNorm3d | nn.SyncBatchNorm)]
         self.norms_frozen = False
         self._criterion = _criterion(recipe)
-        self.optimiser = _optimiser(self.network, recipe)
+        self.optimiser = _optimiser(self.network, recipe, precision)
         self.scaler = torch.GradScaler(device.type, enabled=precision == torch.float16)
         self._compiled = None
         if compiled:
@@ -171,7 +171,8 @@ def _criterion(recipe: ResolvedRecipe) -> Loss:
     return partial(dice_bce, entropy_weight=recipe.entropy_weight)
 
 
-def _optimiser(network: nn.Module, recipe: ResolvedRecipe) -> torch.optim.Optimizer:
+def _optimiser(network: nn.Module, recipe: ResolvedRecipe, precision: torch.dtype) -> torch.optim.Optimizer:
     if recipe.optimiser == "muon":
-        return Muon(network, recipe.learning_rate, weight_decay=recipe.adam_decay)
+        precision = precision if precision == torch.bfloat16 else torch.float32
+        return Muon(network, recipe.learning_rate, precision, weight_decay=recipe.adam_decay)
     return torch.optim.Adam(network.parameters(), recipe.learning_rate, weight_decay=recipe.adam_decay)

@@ -64,5 +64,5 @@ def deeply_supervised(loss: Loss, outputs: Sequence[Tensor], target: Tensor, mas
             step = [fine // coarse for fine, coarse in zip(target.shape[2:], logits.shape[2:], strict=True)]
             target, mask = functional.avg_pool3d(target, step), -functional.max_pool3d(-mask, step)
         # DDP waits for a gradient of every parameter, so an output without weight must still take part.
-        terms.append(weight * (loss(logits.float(), target, mask) if weight else logits.float().mean()))
+        terms.append(weight * (loss(logits.contiguous().float(), target, mask) if weight else logits.float().mean()))
     return torch.stack(terms).sum()
