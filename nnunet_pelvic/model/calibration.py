@@ -1,7 +1,8 @@
 """The DSC to expect of a contour, learnt from patients whom the network had not trained on.
 
 A structure's usual error, 1 - DSC, is multiplied by one factor for each signal: how much the network doubts, how odd
-the size is, and how unusual the scan is. The structures share those factors: each alone has too few patients.
+the size is, how unusual the scan is, and how much smaller than usual the contour is. The structures share those
+factors: each alone has too few patients.
 """
 
 from collections.abc import Sequence
@@ -21,9 +22,9 @@ OUTCOMES_FILE = "outcomes.json"  # in a fold's folder
 LEAST_OUTCOMES = 5  # of one structure
 LEAST_ERROR = 0.005
 INTERVAL = (0.1, 0.9)
-# The powers of doubt, oddness and unlikeness that are assumed where patients are few, and what that counts for.
-PRIOR_POWERS = (0.4, 0.3, 0.6)
-PRIOR_WEIGHTS = (0.5, 0.5, 0.1)
+# The powers of those four signals that are assumed where patients are few, and what that counts for.
+PRIOR_POWERS = (0.4, 0.2, 0.6, 0.2)
+PRIOR_WEIGHTS = (0.5, 0.5, 0.1, 0.5)
 OUTLIER_ERROR = 0.2  # in the logarithm; references have gross errors of their own, which must not steer the fit
 ROUNDS = 10
 OWN_SPREAD_OUTCOMES = 10  # with so many, a structure's own spread counts as much as that of all
@@ -86,7 +87,9 @@ class Expectation(Table):
 
 
 class Calibration(Table):
-    powers: tuple[float, float, float]
+    """A package of format 2 has only the first three `powers`."""
+
+    powers: tuple[float, ...]
     structures: dict[str, Usual]
 
     @classmethod
@@ -121,7 +124,8 @@ class Calibration(Table):
         usual = self.structures.get(name)
         if usual is None:
             return None
-        log_error = usual.log_error + _departures(signals.values(), np.array(usual.signals)) @ self.powers
+        departures = _departures(signals.values(), np.array(usual.signals))
+        log_error = usual.log_error + departures[: len(self.powers)] @ self.powers
         below, above = usual.spread
         interval = _dsc(log_error + above), _dsc(log_error + below)
         return Expectation(dsc=_dsc(log_error), interval=interval, usual_dsc=usual.dsc)
@@ -151,10 +155,9 @@ def _dsc(log_error: float) -> float:
 
 
 def _departures(values: NDArray, usual: NDArray) -> NDArray:
-    """A size is odd in either direction."""
-    departures = values - usual
-    departures[..., 1] = np.abs(departures[..., 1])
-    return departures
+    """A size is odd in either direction, but a small contour loses more DSC by the same error in mm."""
+    doubt, size, unlikeness = np.moveaxis(values - usual, -1, 0)
+    return np.stack([doubt, np.abs(size), unlikeness, np.maximum(-size, 0)], axis=-1)
 
 
 def _medians(values: NDArray, groups: NDArray) -> NDArray:
