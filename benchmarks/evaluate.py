@@ -1,9 +1,20 @@
-"""``evaluate --metrics-only`` beside a loop of rt-utils and surface-distance, on the two real pelvis patients."""
+"""``evaluate --metrics-only`` beside a loop of rt-utils and surface-distance, on the two real pelvis patients.
 
+Also `evaluate` with its report on 500 head-and-neck patients, who are 50 under ten names each, beside such a loop.
+"""
+
+import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from benchmarks.datasets import PROTOCOLS
 from benchmarks.timing import PROGRAM, Row, time_command
+from nnunet_pelvic.case import Case, Structure
+from nnunet_pelvic.cohort.find import find_cases
+from nnunet_pelvic.cohort.mask_folder import write_mask_folder
+from nnunet_pelvic.geometry.volume import Mask
 
 PAIRS = {
     "pelvis-raystation-a": ("Prostata", "Retto", "Vescica", "FemoreSinistro", "FemoreDestro"),
@@ -26,6 +37,19 @@ for pair in zip(names[::2], names[1::2]):
     print(sd.compute_dice_coefficient(a, b), sd.compute_robust_hausdorff(found, 95))
     print(sd.compute_average_surface_distance(found), sd.compute_surface_dice_at_tolerance(found, 2))
 """
+COHORT_PEER = """
+import sys
+from pathlib import Path
+import nibabel, numpy, surface_distance as sd
+
+reference, prediction = map(Path, sys.argv[1:])
+for file in prediction.glob("*/masks/*.nii.gz"):
+    images = nibabel.load(reference / file.relative_to(prediction)), nibabel.load(file)
+    a, b = (numpy.asanyarray(image.dataobj) > 0 for image in images)
+    found = sd.compute_surface_distances(a, b, images[0].header.get_zooms())
+    print(sd.compute_dice_coefficient(a, b), sd.compute_robust_hausdorff(found, 95))
+    print(sd.compute_average_surface_distance(found), sd.compute_surface_dice_at_tolerance(found, 2))
+"""
 
 
 def run(data: Path, scratch: Path) -> list[Row]:
@@ -39,4 +63,21 @@ def run(data: Path, scratch: Path) -> list[Row]:
         rows.append(
             Row(f"`evaluate --metrics-only`, 5 structures of {name}", ours, "rt-utils and surface-distance", theirs)
         )
-    return rows
+    return [*rows, _large_cohort(data, scratch)]
+
+
+def _large_cohort(data: Path, scratch: Path) -> Row:
+    """Each prediction is its reference, moved by a slice."""
+    for side in ("reference", "prediction"):
+        (scratch / side).mkdir()
+    for source in find_cases(data / "head-neck-cohort" / "train").cases[:50]:
+        organs = [structure for structure in source.structures() if not structure.name.startswith("PTV")]
+        moved = [Structure(s.name, Mask.from_array(np.roll(s.shape.to_array(), 1, 0), s.shape.grid)) for s in organs]
+        write_mask_folder(Case(source.name, None, tuple(moved)), scratch / "moved" / source.name)
+        for copy in range(10):
+            shutil.copytree(source.path, scratch / "reference" / f"{source.name}_{copy}")
+            shutil.copytree(scratch / "moved" / source.name, scratch / "prediction" / f"{source.name}_{copy}")
+    sides = scratch / "reference", scratch / "prediction"
+    ours = time_command(PROGRAM, "evaluate", *sides, "-p", PROTOCOLS["pelvic-unet"], "-o", scratch / "report")
+    theirs = time_command(sys.executable, "-c", COHORT_PEER, *sides)
+    return Row("`evaluate` with its report, 500 patients", ours, "nibabel and surface-distance, metrics alone", theirs)

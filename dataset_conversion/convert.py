@@ -264,7 +264,7 @@ def _survey(
     def stage(source: CaseSource) -> StagedCase:
         return staging.convert(source, sources[source], stated[source], write=write)
 
-    outcomes = dict(each(stage, [*sources], "Converting", workers=workers))
+    outcomes = dict(each(stage, [*sources], "Converting", workers=workers, in_python=True))
     audits = {source: record.audit for source, record in outcomes.items() if isinstance(record, StagedCase)}
     verdicts = judge(audits, staging.protocol, stated)
     entries, left_out = [], []

@@ -102,7 +102,7 @@ def inspect(
 
     draft, unusable = None, "holds no contoured patient that can be used"
     if given is None:
-        listed = list(each(_roi_names, found.cases, "Reading names"))
+        listed = list(each(_roi_names, found.cases, "Reading names", in_python=True))
         draft = _draft([names for _, names in listed if isinstance(names, set)])
         if draft is None:
             findings += [Finding("left out", s.name, str(e)) for s, e in listed if isinstance(e, InputError)]
@@ -111,7 +111,9 @@ def inspect(
         given = draft[0]
     stated = statements(found.cases, given, cohort, keep)
     cases: dict[CaseSource, _Examined] = {}
-    for source, outcome in each(lambda source: _examine(source, given, stated[source]), found.cases, "Inspecting"):
+    for source, outcome in each(
+        lambda source: _examine(source, given, stated[source]), found.cases, "Inspecting", in_python=True
+    ):
         if isinstance(outcome, InputError):
             findings.append(Finding("left out", source.name, str(outcome)))
         else:

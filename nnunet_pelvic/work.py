@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from threading import active_count
 from typing import TypeVar
 
 from nnunet_pelvic.errors import InputError
@@ -13,6 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_WORKERS = 8  # each holds a whole CT
+LEAST_FORKED = 12  # jobs
 
 
 def cores() -> int:
@@ -34,12 +36,23 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
         yield from progress.track(items, total, description=description)
 
 
+def _may_fork() -> bool:
+    """A lock that another thread holds would stay locked in the fork. A daemon may have no children."""
+    from multiprocessing import current_process
+
+    return sys.platform == "linux" and active_count() == 1 and not current_process().daemon
+
+
 def each(
-    job: Callable[[T], R], items: Sequence[T], description: str, *, workers: int | None = None
+    job: Callable[[T], R], items: Sequence[T], description: str, *, workers: int | None = None, in_python: bool = False
 ) -> Iterator[tuple[T, R | InputError]]:
     """Yield ``(item, job(item))`` in order; a job's `InputError` takes its result's place, so the rest go on.
 
     Jobs run in threads, and only `workers` of them ahead of the consumer, so memory does not grow with `items`.
+
+    Args:
+        in_python: Whether the job spends its time in Python, where threads only take turns. Where that is safe, many
+            such jobs run in forks of this process. They must then change nothing in it, and their results be pickled.
     """
     count = workers or min(cores(), MAX_WORKERS)
 
@@ -48,6 +61,12 @@ def each(
             return item, job(item)
         except InputError as error:
             return item, InputError(str(error))  # without the traceback, whose frames hold the images
+
+    if in_python and count > 1 and len(items) >= LEAST_FORKED and _may_fork():
+        from nnunet_pelvic.forks import in_forks
+
+        outcomes = in_forks(lambda index: attempt(items[index])[1], len(items), count)
+        return track(zip(items, outcomes, strict=True), description, len(items))
 
     def results() -> Iterator[tuple[T, R | InputError]]:
         pool = ThreadPoolExecutor(count)
@@ -65,10 +84,12 @@ def each(
     return track(results(), description, len(items))
 
 
-def every(job: Callable[[T], R], items: Sequence[T], description: str, *, workers: int | None = None) -> list[R]:
+def every(
+    job: Callable[[T], R], items: Sequence[T], description: str, *, workers: int | None = None, in_python: bool = False
+) -> list[R]:
     """Like `each`, for work that cannot go on without one of its items."""
     results = []
-    for _, result in each(job, items, description, workers=workers):
+    for _, result in each(job, items, description, workers=workers, in_python=in_python):
         if isinstance(result, InputError):
             raise result
         results.append(result)

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from nnunet_pelvic.case import Sex, Structure
@@ -16,10 +17,11 @@ from nnunet_pelvic.dicom.scan import Choice, Scan
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import Grid
 from nnunet_pelvic.geometry.volume import Volume
-from nnunet_pelvic.work import track
+from nnunet_pelvic.work import every
 
 SEXES: dict[str, Sex] = {"F": "female", "FEMALE": "female", "M": "male", "MALE": "male"}
 STRAY_SHARE = 0.1
+FILES_A_JOB = 64
 NO_ID = re.compile(r"\W*|0+|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|no.?id|id|patient.?(id)?|removed|x+", re.I)
 
 
@@ -56,7 +58,7 @@ class DicomCase(CaseSource):
 
 def find_dicom_cases(tree: Tree, files: list[Path], choice: Choice, only: Path | None) -> tuple[list[Found], list[str]]:
     """The cases among `files`, and what was left out. With `only`, just the case of that one file."""
-    read = {file: read_header(file) for file in track(files, "Reading headers", len(files))}
+    read = _headers(files)
     headers = [header for header in read.values() if header]
     if only:
         headers = _relevant(only, read.get(only), headers)
@@ -69,6 +71,12 @@ def find_dicom_cases(tree: Tree, files: list[Path], choice: Choice, only: Path |
     if only and len({header.patient_id for header in read.values() if header and header.patient_id}) > 1:
         patients.clear()
     return [_found(scan, linker, patients) for scan in scans], problems
+
+
+def _headers(files: list[Path]) -> dict[Path, Header | None]:
+    batches = [files[first : first + FILES_A_JOB] for first in range(0, len(files), FILES_A_JOB)]
+    read = every(lambda batch: list(map(read_header, batch)), batches, "Reading headers", in_python=True)
+    return dict(zip(files, chain.from_iterable(read), strict=True))
 
 
 def _patient_key(header: Header) -> str:

@@ -163,7 +163,7 @@ def score_cases(
 def _outcomes(
     pairs: Sequence[Pair], scorer: _Scorer, protocols_known: bool
 ) -> tuple[dict[Pair, _CaseResult | InputError], Aligner]:
-    outcomes = dict(each(scorer, pairs, "Scoring"))
+    outcomes = dict(each(scorer, pairs, "Scoring", in_python=True))
     # What the models were meant to contour is known only now. Cases in which it was missed are scored again.
     results = {pair: result for pair, result in outcomes.items() if isinstance(result, _CaseResult)}
     meant = {key for result in results.values() for key in result.offered}
@@ -172,7 +172,7 @@ def _outcomes(
         meant |= {key for result in results.values() for name, key in result.unused.items() if could_be_organ(name)}
     scorer = replace(scorer, aligner=replace(scorer.aligner, wanted=meant))
     again = [pair for pair, result in results.items() if (meant - result.offered) & {*result.unused.values()}]
-    outcomes.update(each(scorer, again, "Scoring misses"))
+    outcomes.update(each(scorer, again, "Scoring misses", in_python=True))
     return outcomes, scorer.aligner
 
 

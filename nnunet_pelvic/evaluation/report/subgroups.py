@@ -51,7 +51,7 @@ def split_cases(scoring: Scoring) -> list[Subgrouping]:
         return []
     traits: dict[str, dict[str, str | None]] = {trait: {} for trait in TRAITS}
     widths = {}
-    for pair, measured in each(lambda pair: _measure(pair, scoring), pairs, "Measuring patients"):
+    for pair, measured in each(lambda pair: _measure(pair, scoring), pairs, "Measuring patients", in_python=True):
         case = pair.reference.name
         traits[SEX][case] = pair.stated.sex or pair.reference.sex
         traits[POSITION][case] = pair.reference.position
