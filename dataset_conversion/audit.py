@@ -129,13 +129,19 @@ def _standing(doubt: LabelDoubt, stated: Statement) -> LabelDoubt | None:
     return replace(doubt, structures=names)
 
 
-def examine(source: CaseSource, protocol: Protocol, stated: Statement) -> tuple[Audit, Volume, dict[str, Mask]]:
+def examine(
+    source: CaseSource, protocol: Protocol, stated: Statement, *, all_rois: bool = True
+) -> tuple[Audit, Volume, dict[str, Mask]]:
     """Read one case.
+
+    Args:
+        all_rois: Whether the audit is to list the ROIs that the protocol has no use for, even if it has found its own.
 
     Returns:
         Its audit, its CT on even slices, and each structure's own contour there.
     """
-    rois = source.structures()
+    rois = () if all_rois else source.structures_named(lambda name: match_name(name, protocol))
+    rois = rois or source.structures()
     if not rois and lacking(source, rois, protocol, stated) != protocol.names:
         raise InputError("It has no structure set or masks. Export its contours with the CT.")
     read = compact(source.unchecked_ct())

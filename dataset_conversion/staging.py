@@ -121,7 +121,7 @@ class Staging:
                 file.unlink()
 
     def _read(self, source: CaseSource, stated: Statement, signature: str) -> tuple[StagedCase, Volume, np.ndarray]:
-        audit, ct, masks = examine(source, self.protocol, stated)
+        audit, ct, masks = examine(source, self.protocol, stated, all_rois=False)
         metal = implant(ct) if self.exclude_metal else None
         if metal:
             raise InputError(f"It has {metal}.")

@@ -74,6 +74,9 @@ class ImageCase(CaseSource):
         return read_grid(self.ct_file or self.mask_files[0])
 
     def structures(self) -> tuple[Structure, ...]:
+        return self.structures_named(lambda _: True)
+
+    def structures_named(self, is_wanted: Callable[[str], object]) -> tuple[Structure, ...]:
         legend = read_legend(self._home)
         scan = self.scan_grid()
         structures: list[Structure] = []
@@ -84,6 +87,8 @@ class ImageCase(CaseSource):
             try:
                 segments = segments_of(file)
                 names = [segment.get("Name", stem) for segment in segments] or names
+                if not any(map(is_wanted, names)):
+                    continue
                 read = read_segments(file) if segments else [legend.structure(stem, read_mask(file))]
                 if scan:
                     require_on_scan([structure.shape for structure in read], scan, file)

@@ -1,6 +1,7 @@
 """A case that has been found, and not yet read."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -69,6 +70,10 @@ class CaseSource(ABC):
     @abstractmethod
     def structures(self) -> tuple[Structure, ...]:
         """Every ROI or mask under its own name, empty ones included; none if the case has none."""
+
+    def structures_named(self, is_wanted: Callable[[str], object]) -> tuple[Structure, ...]:
+        """At least those whose names are wanted. The others may be left out, where that saves reading them."""
+        return self.structures()
 
     @abstractmethod
     def dose(self) -> Volume | None:

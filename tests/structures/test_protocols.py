@@ -21,6 +21,7 @@ def structures(*tables: str) -> str:
 def test_the_built_in_protocols_have_the_papers_numbers_of_structures():
     assert {name: len(load_protocol(name).structures) for name in built_in_protocols()} == {
         "pelvis": 10,
+        "pelvis-general": 11,
         "male-pelvis-general": 8,
         "male-pelvis": 11,
         "head-neck-general": 8,
