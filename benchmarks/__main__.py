@@ -20,6 +20,7 @@ CPU_JOBS = [
     "training",
     "scaling",
     "contour",
+    "totalsegmentator",
 ]
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def run_peer(name: str, plans: dict, arguments: argparse.Namespace, patients: Pa
     dataset = Dataset(paths.raw_dataset(datasets.HEAD_NECK))
     device, steps = (choose_device(), arguments.steps[1]) if arguments.steps else (torch.device("cpu"), None)
     plans = peer.shrunk(plans, dataset, peer.PEERS[name].residual)
-    predictor = peer.train(name, plans, device, arguments.minutes, steps)
+    predictor = peer.train(peer.PEERS[name], plans, device, arguments.minutes, steps)
     peer.predict(predictor, patients, dataset.info.protocol.names, output, output.with_name(f"{name}, largest piece"))
 
 

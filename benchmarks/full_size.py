@@ -32,7 +32,9 @@ def one_step(site: str, number: int, scratch: Path) -> Iterator[Row]:
     trainer.set_deep_supervision_enabled(False)
     tile = batch["data"][0, 0].cpu().numpy().copy()
     ensemble = TorchEnsemble([for_prediction(trainer.network)], tile.shape, (0, 1, 2), trainer.device)
-    yield Row(f"`{site}`: one tile, {trainer.device}", time_call(lambda: ensemble(tile, 1), repeats=1))
+    yield Row(
+        f"`{site}`: one tile, {trainer.device}", time_call(lambda: ensemble.logits(tile, 0).max().item(), repeats=1)
+    )
 
 
 def run(data: Path, scratch: Path) -> Iterator[Row]:

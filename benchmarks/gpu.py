@@ -15,7 +15,7 @@ from nnunet_pelvic.phantoms.export import write_export
 from nnunet_pelvic.scratch import scratch_folder
 from nnunet_pelvic.trainers.train import train
 
-DATASET = 3
+DATASET = 6
 SPACING_MM = (3.0, 1.0, 1.0)
 TESTS = ("model/test_devices.py", "model/test_tiling.py", "trainers/test_learner.py", "trainers/test_on_gpu.py")
 

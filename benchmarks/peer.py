@@ -12,6 +12,7 @@ import torch
 from nnunetv2.experiment_planning import plan_and_preprocess_api as api
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerNoMirroring import nnUNetTrainerNoMirroring
 from nnunetv2.training.nnUNetTrainer.variants.optimizer.nnUNetTrainerAdam import nnUNetTrainerAdam
 from scipy import ndimage
@@ -44,7 +45,7 @@ class Peer:
     ignore: Whether unlabelled voxels in the body get nnU-Net's ignore label on slices where a structure is unknown.
     """
 
-    trainer: type[nnUNetTrainerNoMirroring]
+    trainer: type[nnUNetTrainer]
     learning_rate: float
     ignore: bool = False
     residual: bool = False
@@ -118,15 +119,15 @@ def shrunk(plans: dict, dataset: Dataset, residual: bool) -> dict:
     return plans
 
 
-def train(name: str, plans: dict, device: torch.device, minutes: float, steps: int | None) -> nnUNetPredictor:
+def train(peer: Peer, plans: dict, device: torch.device, minutes: float, steps: int | None) -> nnUNetPredictor:
     """For so many steps if they are given. Otherwise all of the time goes to steps, and the decay follows the clock."""
     # On two cores, it makes more steps without loader processes. A GPU only stands in for those, so no compiling.
     os.environ.setdefault("nnUNet_n_proc_DA", "0")
     os.environ.setdefault("nnUNet_compile", "0")
     dataset_json = json.loads((paths.root("nnUNet_raw") / plans["dataset_name"] / "dataset.json").read_bytes())
-    plans = plans | {"continue_training": False, "plans_name": f"Peer{list(PEERS).index(name)}"}
-    trainer = PEERS[name].trainer(plans, "3d_fullres", "all", dataset_json, device)
-    trainer.initial_lr = PEERS[name].learning_rate
+    plans = plans | {"continue_training": False, "plans_name": f"Peer_{peer.learning_rate}_{peer.residual}"}
+    trainer = peer.trainer(plans, "3d_fullres", "all", dataset_json, device)
+    trainer.initial_lr = peer.learning_rate
     trainer.on_train_start()
     trainer.network.train()
     start, done, progress = time.monotonic(), 0, 0.0
@@ -136,7 +137,7 @@ def train(name: str, plans: dict, device: torch.device, minutes: float, steps: i
         done += 1
         progress = done / steps if steps else (time.monotonic() - start) / (60 * minutes)
     trainer.on_train_end()
-    print(f"nnU-Net, {name}: {done} steps")
+    print(f"{peer}: {done} steps")
     trainer.set_deep_supervision_enabled(False)
     predictor = nnUNetPredictor(use_mirroring=False, device=trainer.device, allow_tqdm=False)
     managers, weights = (trainer.plans_manager, trainer.configuration_manager), [trainer.network.state_dict()]

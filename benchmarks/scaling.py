@@ -20,7 +20,7 @@ from nnunet_pelvic.phantoms.anatomy import phantom
 from nnunet_pelvic.phantoms.export import write_export
 from nnunet_pelvic.trainers.train import train
 
-DATASET = 3
+DATASET = 6
 
 
 def run(data: Path, scratch: Path) -> list[Row]:

@@ -13,8 +13,8 @@ COMMAND_LINE = "NNUNET_PELVIC_COMMAND_LINE"  # in the environment, so that a com
 _SWITCHES = "add blind exact exclude-metal force keyholes metrics-only overwrite skip-unpredicted verify xor"
 _VALUES = """add-to cohort compare criteria keep
     cut-above device dose-unit exclude folds host import-folder keys manual-minutes minutes
-    model orientation output patient patients plan port protocol pseudonyms ratings send-to series size slurm stage
-    state structure-set template test times tps-dvh unlabelled watch allow width workers"""
+    model orientation output patient patients plan port protocol pseudonyms ratings scans send-to series size slurm
+    stage state structure-set template test times tps-dvh unlabelled watch allow width workers"""
 ARGUMENTS = {
     **{f"--{option}": f"{option.replace('-', '_')}=True" for option in _SWITCHES.split()},
     **{f"--{option}": f"{option.replace('-', '_')}=" for option in _VALUES.split()},
@@ -50,6 +50,13 @@ class InputError(Exception):
 
     def __str__(self) -> str:
         return spoken(super().__str__())
+
+
+def needs_whole_program(lacking: str) -> InputError:
+    return InputError(
+        f"This is the installation for a CPU server, which runs compiled models alone. It has no {lacking}. "
+        "Use the whole program for that; its `package` makes a file that runs here."
+    )
 
 
 def name_some(names: Iterable[object], most: int = 6) -> str:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict
 
 from nnunet_pelvic.geometry.grid import Box
+from nnunet_pelvic.geometry.memory import HOST, Memory
 from nnunet_pelvic.geometry.resample import resize_positions, sample_axes
 from nnunet_pelvic.geometry.volume import Volume
 
@@ -59,18 +60,18 @@ class Intensities(PlansPart):
     padding: float = 0.0
 
 
-def resized(volume: Volume, shape: ArrayLike, order: int) -> Volume:
+def resized(volume: Volume, shape: ArrayLike, order: int, memory: Memory = HOST) -> Volume:
     grid = volume.grid.with_shape(shape)
     positions = [resize_positions(old, new) for old, new in zip(volume.grid.shape, grid.shape, strict=True)]
-    return Volume(sample_axes(volume.array, positions, [order] * 3), grid)
+    return Volume(sample_axes(volume.array, positions, [order] * 3, memory), grid)
 
 
-def preprocess(ct: Volume, box: Box, sampling: Sampling, intensities: Intensities) -> Volume:
+def preprocess(ct: Volume, box: Box, sampling: Sampling, intensities: Intensities, memory: Memory = HOST) -> Volume:
     """Crop an evenly spaced CT, resample it with cubic splines, clip it and standardise it."""
     cropped = ct.crop(box)
     zoom = np.divide(cropped.grid.spacing, sampling.spacing)
     zoom[np.maximum(zoom, 1 / zoom) <= sampling.spacing_tolerance] = 1
-    image = resized(cropped, np.maximum(np.round(zoom * cropped.grid.shape), 1), order=3)
+    image = resized(cropped, np.maximum(np.round(zoom * cropped.grid.shape), 1), 3, memory)
     array = image.array.astype(np.float32, copy=np.may_share_memory(image.array, ct.array))
     for plane in array:
         clipped = np.clip(plane, intensities.percentile_00_5, intensities.percentile_99_5)

@@ -38,6 +38,13 @@ def nnunet_folders(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
 
 
+@pytest.fixture(autouse=True)
+def _compiling_only_where_tested(request, monkeypatch):
+    """It takes seconds for each model that a test trains."""
+    if not request.node.get_closest_marker("compiles"):
+        monkeypatch.setattr("nnunet_pelvic.inference.readiness.is_due", lambda *_: False)
+
+
 @dataclass
 class Outcome:
     status: int
@@ -77,6 +84,7 @@ def _trained(tmp_path_factory) -> Trained:
     with pytest.MonkeyPatch.context() as patch:
         for name in ROOTS:
             patch.setenv(name, str(home / name))
+        patch.setattr("nnunet_pelvic.inference.readiness.is_due", lambda *_: False)
         convert(write_toy_cohort(home / "export"), 1, toy_protocol())
         torch.manual_seed(0)
         return Trained(home, train(1, folds=[0, 1], device="cpu"))

@@ -10,8 +10,8 @@ from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.tissues import tissues
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.inference.segment import Segmenter, Sighting
+from nnunet_pelvic.model.prediction import Field
 from nnunet_pelvic.model.profile import Profile, TrainingPatient, measure, summarise
-from nnunet_pelvic.model.tiling import Field
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.codes import code_table
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
@@ -41,7 +41,7 @@ class Drawing(Segmenter):
 
     masks: Mapping[str, Mask] = field(default_factory=dict)
 
-    def __call__(self, ct: Volume, body: Mask) -> Iterator[Sighting]:
+    def __call__(self, ct: Volume, body: Mask, cuts: object = None) -> Iterator[Sighting]:
         for spec in self.model.protocol.parts_first:
             if spec.name in self.masks:
                 mask = self.masks[spec.name]

@@ -9,14 +9,19 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.plans import CONFIGURATION, PLANS_FILE, Architecture, Plans, PlansOrigin, read_json
 from nnunet_pelvic.model.provenance import DATASET_FILE
 from nnunet_pelvic.model.recipe import PLANS_VERSION, ResolvedRecipe, resolve
-from nnunet_pelvic.networks.architecture import CLASSES, describe
+from nnunet_pelvic.networks.architecture import CLASSES, adapted, describe, stock_network
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION, REFINE_FOLDER
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 from nnunet_pelvic.structures.recipe import Network, Recipe
 
 log = logging.getLogger(__name__)
 
-TRAINERS: dict[Network, str] = {"pelvic-unet": "PelvicSATrainer", "resunet3d": "ResUNet3DTrainer"}
+TRAINERS: dict[Network, str] = {
+    "pelvic-unet": "PelvicSATrainer",
+    "resunet3d": "ResUNet3DTrainer",
+    "nnunet-plain": "MaskedPlainTrainer",
+    "nnunet-residual": "MaskedResidualTrainer",
+}
 
 
 def adopt_plans(plans: Plans, name: str, info: DatasetInfo, network: Network) -> Plans:
@@ -26,15 +31,25 @@ def adopt_plans(plans: Plans, name: str, info: DatasetInfo, network: Network) ->
         raise InputError(f"Configuration {name} is 2D or a cascade, which this trainer is not. Use {CONFIGURATION}.")
     origin = plans.origin or _first_origin(model_folder(TRAINERS[network], plans, name), info)
     plans = plans.changed(origin=origin, label_manager="OverlapLabelManager")
-    if info.protocol.recipe.network != network:
+    if info.protocol.recipe.network != network and not origin.parent:
         _warn_of_other_network(plans, info, network)
     if configuration.architecture.network_class_name == CLASSES[network]:
         return plans
-    recipe = recipe_for(plans, info, network)
     levels = configuration.architecture.arch_kwargs
-    architecture = Architecture.model_validate(
-        describe(recipe, recipe.features, levels["kernel_sizes"], levels["strides"], plans.intensities.padding)
-    )
+    planned = stock_network(configuration.architecture.network_class_name)
+    if planned == network:
+        description = adapted(network, levels)
+    else:
+        recipe = recipe_for(plans, info, network)
+        description = describe(
+            recipe, recipe.features, levels["kernel_sizes"], levels["strides"], plans.intensities.padding
+        )
+    if planned and planned != network:
+        log.warning(
+            "%s trains its own network, in place of the one in %s. To keep that one, use -tr %s.",
+            TRAINERS[network], plans.plans_name, TRAINERS[planned],
+        )  # fmt: skip
+    architecture = Architecture.model_validate(description)
     entry = plans.configurations[name] | {"architecture": architecture.to_dict()}
     return plans.changed(configurations=plans.configurations | {name: entry})
 

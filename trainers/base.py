@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -31,13 +32,14 @@ from nnunet_pelvic.structures.recipe import Network
 from nnunet_pelvic.trainers.adoption import adopt_plans, check_nothing_is_stale, model_folder, recipe_for, stage_folder
 from nnunet_pelvic.trainers.data.cases import TrainingCase, unpack
 from nnunet_pelvic.trainers.data.patches import Batch, Patches
+from nnunet_pelvic.trainers.heads import fit_heads
 from nnunet_pelvic.trainers.learner import Learner, training_precision
 from nnunet_pelvic.trainers.losses import VOXELS
 from nnunet_pelvic.trainers.preparation import FINGERPRINT, ensure_preprocessed
 from nnunet_pelvic.trainers.profiling import write_profile
 from nnunet_pelvic.trainers.run import Run
 from nnunet_pelvic.trainers.schedule import Schedule
-from nnunet_pelvic.trainers.transfer import FINE_TUNING_RATE_SHARE, Teacher, start_from
+from nnunet_pelvic.trainers.transfer import FINE_TUNING_RATE_SHARE, start_from
 from nnunet_pelvic.trainers.validation import calibrate, validate
 from nnunet_pelvic.work import every
 
@@ -47,6 +49,7 @@ PROGRESS_SECONDS = 30
 COMPILE_SECONDS = 1800  # a shorter run would not win back the time that compiling takes
 CALIBRATED_FROM_CASES = 25  # a fifth of fewer would say too little
 CALIBRATING_SHARE = 0.05  # of a timed run, at most
+HEAD_BATCHES = 24
 SETTLING_BATCHES = (4, 100)
 CHECKING_SHARE = 0.04  # of the steps: batches that settle BatchNorm, and batches for the pseudo-Dice
 
@@ -71,7 +74,7 @@ class MaskedTrainer(nnUNetTrainer):
         self.info = DatasetInfo.from_dataset_json(dataset_json)
         self.plans = adopt_plans(Plans.from_dict(given), configuration, self.info, self.network_name)
         self.recipe = recipe_for(self.plans, self.info, self.network_name)
-        if self.run.teacher:
+        if self.run.beliefs:
             self.recipe = self.recipe.model_copy(update={"optimiser": "muon"})
         model = self.run.model or model_folder(type(self).__name__, self.plans, configuration)
         self.model_folder = stage_folder(model, configuration) if self.run.model else model
@@ -111,8 +114,11 @@ class MaskedTrainer(nnUNetTrainer):
         network = self.build_network_architecture(
             self.plans_manager, self.configuration_manager, 1, len(protocol.names), self.enable_deep_supervision
         )
+        self.has_foreign_heads = False
         if self.run.base:
-            kept = start_from(self.run.base, network, protocol, self.configuration_name, str(self.fold))
+            kept, self.has_foreign_heads = start_from(
+                self.run.base, network, protocol, self.configuration_name, str(self.fold)
+            )
             self.print_to_log_file(f"Fine-tuning; outputs kept from the general model: {', '.join(kept) or 'none'}")
         outputs = [protocol.names.index(name) for name in self.names]
         configuration = self.plans.configuration(self.configuration_name)
@@ -129,9 +135,6 @@ class MaskedTrainer(nnUNetTrainer):
         self.network = self.learner.network
         self.optimizer = self.learner.optimiser
         self.grad_scaler = self.learner.scaler if self.learner.scaler.is_enabled() else None
-        self.teacher = None
-        if self.run.teacher:
-            self.teacher = Teacher(self.run.teacher, self.configuration_name, outputs, self.device)
         self.was_initialized = True
 
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
@@ -166,6 +169,8 @@ class MaskedTrainer(nnUNetTrainer):
         def read(name: str) -> TrainingCase | None:
             """None for a case that says nothing of this stage's structures."""
             case = unpack(dataset, name, self.info, self.plans.transpose_backward)
+            if self.run.beliefs:
+                case = replace(case, beliefs=Path(self.preprocessed_dataset_folder, self.run.beliefs, f"{name}.npy"))
             absent = () if is_fine else self.info.cases[name].absent  # the fine stage has no crop without contours
             return case if set(self.names) & {*case.summary.measurements, *absent} else None
 
@@ -223,6 +228,8 @@ class MaskedTrainer(nnUNetTrainer):
             self.initialize()
         self.dataloader_train, self.dataloader_val = self.get_dataloaders()
         self.set_deep_supervision_enabled(self.enable_deep_supervision)
+        if self.has_foreign_heads and not self.schedule.steps:
+            fit_heads(self.learner, (next(self.dataloader_train) for _ in range(HEAD_BATCHES)))
         if self.local_rank == 0:
             with new_file(self.model_folder / FINGERPRINT, overwrite=True) as partial:
                 partial.write_bytes(Path(self.preprocessed_dataset_folder_base, FINGERPRINT).read_bytes())
@@ -285,9 +292,6 @@ class MaskedTrainer(nnUNetTrainer):
         self.learner.average_norms(next(self.dataloader_train) for _ in range(count))
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
-        if self.teacher:
-            with self.learner.autocast():
-                batch = self.teacher(batch)
         return {"loss": self.learner.step(batch, self.initial_lr * self.recipe.rate_share(self.schedule.progress))}
 
     def validation_step(self, batch: Batch) -> dict[str, Any]:

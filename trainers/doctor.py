@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from typing import Any
 
 from nnunet_pelvic import paths
@@ -114,6 +114,10 @@ def check_installation() -> Iterator[Check]:
         "torch.compile": _compiler,
         "--verify": lambda: f"{import_module('rt_utils').__name__} {version('rt-utils')}",
     }
+    if any(distributions(name="nnunet-pelvic-server")):
+        del checks["plugin"], checks["network"]
+        checks["compiled packages"] = optional["compiled packages"]
+        optional = {}
     for name, check in (checks | optional).items():
         try:
             yield Check(name, True, check())

@@ -20,11 +20,13 @@ from nnunet_pelvic.trainers.base import MaskedTrainer
 from nnunet_pelvic.trainers.pelvic import PelvicSATrainer
 from nnunet_pelvic.trainers.resunet import ResUNet3DTrainer
 from nnunet_pelvic.trainers.run import Run
+from nnunet_pelvic.trainers.stock_unet import MaskedPlainTrainer, MaskedResidualTrainer
 
 
 def trainer_for(plans: Plans) -> type[MaskedTrainer]:
     network = plans.configuration().architecture.network_class_name
-    return {CLASSES[trainer.network_name]: trainer for trainer in (PelvicSATrainer, ResUNet3DTrainer)}[network]
+    trainers = PelvicSATrainer, ResUNet3DTrainer, MaskedPlainTrainer, MaskedResidualTrainer
+    return {CLASSES[trainer.network_name]: trainer for trainer in trainers}[network]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from nnunet_pelvic.plans.survey import refined_codes, survey_dataset
 from nnunet_pelvic.plugin.preprocessor import STAMP_FILE, PelvicPreprocessor, Stamp, preprocessing_lock
 from nnunet_pelvic.preprocessing import REFINE_CONFIGURATION
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
+from nnunet_pelvic.trainers.transfer import plans_for_stock_model
 from nnunet_pelvic.work import MAX_WORKERS, every
 
 log = logging.getLogger(__name__)
@@ -97,10 +98,14 @@ class Dataset:
         for name in (*(f"{plans}.json" for plans in PLANS_NAMES.values()), FINGERPRINT, SPLITS, DATASET_FILE):
             (self.preprocessed / name).unlink(missing_ok=True)
 
-    def plans_like(self, model: Model, suffix: str) -> Plans:
-        """Plans that feed a network from this dataset just as `model`'s networks were fed, and remember its scans."""
+    def plans_like(self, model: Model, suffix: str, size: Size | None = None, orientation: str | None = None) -> Plans:
+        """Plans that feed a network from this dataset just as `model`'s networks were fed, and remember its scans.
+
+        Args:
+            size, orientation: For a model from one of nnU-Net's own trainers, whose plans do not say.
+        """
         if not model.coarse.info.is_ours:
-            raise InputError("This model comes from one of nnU-Net's own trainers. Give one that `train` made.")
+            return self._plans_like_stock(model, suffix, size or "full", orientation)
         theirs = model.coarse.info.plans
         own = self.plan(theirs.ours.size)
         configurations = {CONFIGURATION: model.coarse.info.configuration}
@@ -125,6 +130,16 @@ class Dataset:
         name = theirs.plans_name + suffix
         renamed = {key: entry.changed(data_identifier=f"{name}_{key}") for key, entry in configurations.items()}
         return theirs.with_configurations(renamed).changed(dataset_name=self.raw.name, plans_name=name, origin=origin)
+
+    def _plans_like_stock(self, model: Model, suffix: str, size: Size, orientation: str | None) -> Plans:
+        if self.info.protocol.refine:
+            raise InputError(f"{model.name} is another project's, so it cannot get a fine stage. Remove [refine].")
+        own = self.plan(size)
+        plans = plans_for_stock_model(model, own, orientation)
+        name = own.plans_name + suffix
+        configuration = plans.configuration().changed(data_identifier=f"{name}_{CONFIGURATION}")
+        origin = own.ours.changed(parent=model.identity.digest, inherited_scans=tuple(sorted(model.trained_on)))
+        return plans.with_configurations({CONFIGURATION: configuration}).changed(plans_name=name, origin=origin)
 
     def preprocess(self, plans: Plans) -> None:
         """Save the plans, and make the data of each configuration unless this release made it from the same."""

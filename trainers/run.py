@@ -21,7 +21,7 @@ class Run:
         seconds: How long the fold trains, over all its restarts; by default, as long as the recipe's epochs take.
         deadline: When a timed fold must be trained and scored, by `time.monotonic`.
         base: A model to fine-tune.
-        teacher: A model to imitate.
+        beliefs: For a student, the folder among each stage's data that holds what its teacher believes of each case.
         unlabelled: More cases, which only the teacher labels.
     """
 
@@ -29,7 +29,7 @@ class Run:
     seconds: float | None = None
     deadline: float | None = None
     base: Path | None = None
-    teacher: Path | None = None
+    beliefs: str | None = None
     unlabelled: tuple[TrainingCase, ...] = ()
 
     @classmethod

@@ -21,16 +21,18 @@ from nnunet_pelvic.model.folds import ALL, Effort, named, record_asked_folds
 from nnunet_pelvic.model.plans import PLANS_FILE, Plans, read_json
 from nnunet_pelvic.model.profile import FORMAT_VERSION as PROFILE_VERSION
 from nnunet_pelvic.model.profile import PROFILE_FILE
-from nnunet_pelvic.model.reading import read_model
 from nnunet_pelvic.model.recipe import Size
 from nnunet_pelvic.model.torch_backend import choose_device
+from nnunet_pelvic.model.totalsegmentator import variant_named
 from nnunet_pelvic.trainers.adoption import model_folder, recipe_for, stage_folder
+from nnunet_pelvic.trainers.finishing import finishing_seconds, make_ready
 from nnunet_pelvic.trainers.jobs import FoldJob, run_in_turn, trainer_for
 from nnunet_pelvic.trainers.label_check import write_label_check
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.profiling import write_profile
 from nnunet_pelvic.trainers.replacement import Destination, begin_replacement, finish_replacement, folds_to_replace
 from nnunet_pelvic.trainers.run import Run
+from nnunet_pelvic.trainers.transfer import read_base
 
 log = logging.getLogger(__name__)
 
@@ -42,37 +44,44 @@ def train(
     folds: Sequence[int | str] = (),
     minutes: float | None = None,
     base: Path | str | None = None,
+    orientation: str | None = None,
     device: str | None = None,
     slurm: Slurm | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Returns the model folder. Run again, it goes on where it stopped, and replaces folds that had a shorter run.
+    """Returns the model folder, ready for a CPU.
+
+    Run again, it goes on where it stopped, and replaces folds that had a shorter run.
 
     Args:
         size: By default "full"; "paper" where an earlier release, whose default that was, began such a model.
         folds: Fold numbers, or "all" for one model on every case; by default, every fold of the dataset.
         minutes: How long all these folds may take; on Slurm, how long each one trains. The learning rate follows it.
-        base: A model to fine-tune. Its network, size and preprocessing are kept, and so are the outputs it shares.
+        base: A model to fine-tune: one of ours, any of nnU-Net's for CT, or "totalsegmentator". Its network and
+            preprocessing are kept, and so are the outputs that it shares. One of ours also keeps its size.
+        orientation: How the training images of such a model were stored; needed if its reader ignores that.
         device: A torch device; by default the GPUs, which share out the folds.
         overwrite: Whether to train these folds again. They stay until their replacements are finished.
     """
-    began = time.monotonic()
+    began = time.monotonic() - finishing_seconds(minutes)
     dataset = Dataset(paths.raw_dataset(dataset_id))
     chosen = _folds(folds, dataset)
     if base:
-        general = read_model(Path(base))
+        base = Path(base) if variant_named(Path(base)) else Path(base).absolute()
+        general = read_base(base, dataset.info.protocol)
         for note in general.notes:
             log.warning("%s: %s", base, note)
-        plans = dataset.plans_like(general, "Tuned")
+        plans = dataset.plans_like(general, "Tuned", size, orientation)
     else:
         plans = dataset.plan(size or _default_size(dataset))
-    run = Run(base=Path(base).absolute() if base else None)
+    run = Run(base=Path(base) if base else None)
     model = run_plans(
         dataset, plans, chosen, run, minutes=minutes, began=began, device=device, slurm=slurm, overwrite=overwrite
     )
     label_check = dataset.preprocessed / f"{plans.plans_name}_label_check"
     if write_label_check(model, dataset.raw, dataset.info, label_check):
         log.info("The folds contradict some training contours, which may be wrong. See %s.", label_check)
+    make_ready(model, minutes=minutes, device=device, slurm=slurm)
     return model
 
 

@@ -15,16 +15,18 @@ from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from scipy.special import expit
 
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.grid import Grid, shape3
 from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask, Volume
 from nnunet_pelvic.model.calibration import Outcome, Signals, soft_dsc, write_outcomes
+from nnunet_pelvic.model.covering import Coverer
 from nnunet_pelvic.model.islands import GAINS_FILE, stray_voxels
 from nnunet_pelvic.model.levels import slice_heights
 from nnunet_pelvic.model.plans import read_json
+from nnunet_pelvic.model.prediction import FLOOR_LOGIT, Prediction
 from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
 from nnunet_pelvic.model.provenance import DATASET_FILE
-from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Prediction, Tiler
+from nnunet_pelvic.model.rounds import Rounds
 from nnunet_pelvic.model.torch_backend import TorchEnsemble, for_prediction
 from nnunet_pelvic.plugin.properties import tissues_of
 from nnunet_pelvic.scratch import scratch_folder
@@ -55,9 +57,14 @@ def _export(
     plans, configuration = trainer.plans_manager, trainer.configuration_manager
     data, _, _, properties = dataset.load_case(case)
     image, body = canonical_image(data, properties, plans.transpose_backward)
-    prediction = Tiler(image, ensemble, body.on(image.grid)).fast()
+    strides = configuration.network_arch_init_kwargs["strides"]
+    coverer = Coverer(
+        image.grid.shape, ensemble.patch, step=shape3(np.take(np.prod(strides, axis=0), plans.transpose_backward))
+    )
+    outputs = frozenset(map(trainer.info.protocol.names.index, trainer.names))
+    prediction = Rounds(image, ensemble, coverer, body.on(image.grid), outputs=outputs).run()
     logits = np.full((len(trainer.info.protocol.names), *image.grid.shape), FLOOR_LOGIT, np.float16)
-    for output in map(trainer.info.protocol.names.index, trainer.names):
+    for output in outputs:
         if field := prediction.field(output):
             logits[output] = field.logits.on(image.grid, order=0, outside=FLOOR_LOGIT).array
     logits = logits.transpose(0, *(axis + 1 for axis in plans.transpose_forward))

@@ -14,13 +14,14 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 from nnunet_pelvic import __version__
-from nnunet_pelvic.errors import COMMAND_LINE, InputError
+from nnunet_pelvic.errors import COMMAND_LINE, InputError, needs_whole_program
 from nnunet_pelvic.scratch import clear_dead_scratch
 
 COMMANDS = (
     "demo", "inspect", "convert", "train", "contour", "derive", "masks", "rtstruct", "evaluate", "dvh", "review",
     "protocols", "package", "distill", "serve", "status", "monitor", "pull", "doctor",
 )  # fmt: skip
+NOT_ON_A_SERVER = ("torch", "nnunetv2", "dynamic_network_architectures", "nncf", "submitit")
 REPEAT_SECONDS = 2  # `timeout`, systemd and a closing terminal each send two signals at once
 
 
@@ -98,4 +99,9 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="nnunet-pelvic")
         except (InputError, OSError) as error:
             print(f"Error: {_explain(error)}", file=sys.stderr)
+            sys.exit(1)
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in NOT_ON_A_SERVER:
+                raise
+            print(f"Error: {needs_whole_program(f'{error.name} for this command')}", file=sys.stderr)
             sys.exit(1)

@@ -14,7 +14,9 @@ Force = Annotated[bool, Option("--force", help="Take scans that seem to be of an
 
 def command(
     source: Annotated[Path, Argument(metavar="INPUT", help="One patient or many: DICOM, a zip, or CT images.")],
-    model: Annotated[list[Path], Option("-m", "--model", help="A model folder or a package. Repeatable.")],
+    model: Annotated[
+        list[Path], Option("-m", "--model", help="A model folder, a package or totalsegmentator. Repeatable.")
+    ],
     output: Annotated[Path, Option("-o", "--output", help="Gets a folder for each patient.")],
     template: OptionalTemplate = None,
     cut_above: Annotated[str | None, Option(metavar="ROI", help="Cut open tops 2 cm above it, not the PTVs.")] = None,
@@ -25,7 +27,7 @@ def command(
     fold: Annotated[list[str] | None, Option(help="Use this fold. Repeatable.  [default: all finished]")] = None,
     exact: Annotated[bool, Option("--exact", help="Predict just as nnUNetv2_predict --disable_tta does.")] = False,
     force: Force = False,
-    orientation: Annotated[str, Option(help="How another project's model had its images stored.")] = "LPS",
+    orientation: shared.Orientation = None,
     series: shared.SeriesChoice = None,
     structure_set: shared.StructureSetChoice = None,
     device: shared.Device = None,
@@ -42,7 +44,7 @@ def command(
     options = Options(
         device=device,
         exact=exact,
-        orientation=orientation.upper(),
+        orientation=orientation and orientation.upper(),
         folds=fold or (),
         series=series,
         structure_set=structure_set,

@@ -12,7 +12,9 @@ def command(
     test: Annotated[
         Path | None, Option(metavar="EXPORT", help="Patients to compare on.  [default: the dataset's held-out ones]")
     ] = None,
-    width: Annotated[int, Option(help="The student's features at the first level.")] = 8,
+    width: Annotated[
+        int | None, Option(help="The student's features at the first level.  [default: 16 at most]")
+    ] = None,
     minutes: Minutes = None,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -25,4 +27,5 @@ def command(
     )
     print("On held-out patients:" if result.held_out else "On TRAINING patients, which flatters both (see --test):")
     print(result.evaluation)
+    print(result.verdict)
     print(result.student)

@@ -25,6 +25,9 @@ PlanChoice = Annotated[
     str | None, Option("--plan", help="Of several doses, that of the plan with this label, file name or UID.")
 ]
 Device = Annotated[str | None, Option("--device", help="cpu or cuda.  [default: a GPU if there is one]")]
+Orientation = Annotated[
+    str | None, Option("--orientation", help="How another project's model had its images stored: LPS, RAS, LAS ..")
+]
 Minutes = Annotated[float | None, Option("--minutes", help="Finish in this time; the learning rate follows it.")]
 UseSlurm = Annotated[bool, Option("--slurm", help="Run as a Slurm job array, and wait for it.")]
 SlurmMinutes = Annotated[int, Option("--slurm-minutes", min=1, help="Each Slurm job's time limit.")]

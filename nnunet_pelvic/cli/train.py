@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from nnunet_pelvic.cli.options import DatasetId, Device, Minutes, SlurmMinutes, SlurmOptions, UseSlurm
+from nnunet_pelvic.cli.options import DatasetId, Device, Minutes, Orientation, SlurmMinutes, SlurmOptions, UseSlurm
 
 
 class SizeOption(StrEnum):
@@ -24,7 +24,8 @@ def command(
         list[str] | None, Option(metavar="0 1 ..|all", help="all is one model on every case.  [default: five folds]")
     ] = None,
     minutes: Minutes = None,
-    base: Annotated[Path | None, Option("--from", metavar="MODEL", help="Fine-tune this model.")] = None,
+    base: Annotated[Path | None, Option("--from", metavar="MODEL", help="Fine-tune this nnU-Net model.")] = None,
+    orientation: Orientation = None,
     device: Device = None,
     slurm: UseSlurm = False,
     slurm_minutes: SlurmMinutes = 1440,
@@ -45,6 +46,7 @@ def command(
         folds=[*(folds or ()), *(more_folds or ())],
         minutes=minutes,
         base=base,
+        orientation=orientation and orientation.upper(),
         device=device,
         slurm=Slurm.from_text(slurm_minutes, slurm_option or ()) if slurm else None,
         overwrite=overwrite,

@@ -1,11 +1,13 @@
 """Resampling, one axis at a time wherever the grids allow it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.memory import HOST, Memory
 
 SAME_INDEX = 1e-4  # in voxels
 TIE = 1e-3  # in voxels: a position this near the border of two voxels lies on it
@@ -50,26 +52,33 @@ def _weights(positions: NDArray, size: int, order: int) -> NDArray[np.float32]:
     return weights.astype(np.float32)
 
 
-def sample_axes(array: NDArray, positions: Sequence[NDArray], orders: Sequence[int]) -> NDArray:
+def sample_axes(array: NDArray, positions: Sequence[NDArray], orders: Sequence[int], memory: Memory = HOST) -> NDArray:
     """Sample a 3D array at the product of three lists of continuous indices; edges are continued.
 
-    Each axis has its own spline order. The result is float32 unless no axis needed interpolating.
+    Each axis has its own spline order. The result is float32 unless no axis needed interpolating, which is done in
+    `memory`.
     """
+    values: Any = array
+    is_moved = False
     for axis in sorted(range(3), key=lambda a: len(positions[a]) / array.shape[a]):
         at, size = positions[axis], array.shape[axis]
         if orders[axis] == 0 or np.abs(at - np.round(at)).max() < SAME_INDEX:
             indices = nearest(at, size)
             if not np.array_equal(indices, np.arange(size)):
-                array = array.take(indices, axis)
+                is_numpy = isinstance(values, np.ndarray)
+                values = values.take(indices, axis) if is_numpy else values.index_select(axis, memory.take(indices))
             continue
-        weights, array = _weights(at, size, orders[axis]), np.ascontiguousarray(array, dtype=np.float32)
+        if not is_moved:
+            values = memory.take(np.ascontiguousarray(values, dtype=np.float32))
+            is_moved = True
+        weights = memory.take(_weights(at, size, orders[axis]))
         if axis == 0:
-            array = (weights @ array.reshape(size, -1)).reshape(-1, *array.shape[1:])
+            values = (weights @ values.reshape(size, -1)).reshape(-1, *values.shape[1:])
         elif axis == 1:
-            array = weights @ array
+            values = weights @ values
         else:
-            array = (array.reshape(-1, size) @ weights.T).reshape(*array.shape[:2], -1)
-    return array
+            values = (values.reshape(-1, size) @ weights.T).reshape(*values.shape[:2], -1)
+    return memory.to_host(values) if is_moved else values
 
 
 def parallel(source: Grid, target: Grid) -> bool:
@@ -82,13 +91,15 @@ def positions_along_axes(source: Grid, target: Grid) -> list[NDArray[np.float64]
     return [source.to_index(target.to_patient(step))[:, axis] for axis, step in enumerate(steps)]
 
 
-def resample(array: NDArray, source: Grid, target: Grid, *, order: int | list[int], outside: float) -> NDArray:
+def resample(
+    array: NDArray, source: Grid, target: Grid, *, order: int | list[int], outside: float, memory: Memory = HOST
+) -> NDArray:
     """`array`'s values at `target`'s voxel centres, and `outside` beyond the edge of `source`'s voxels."""
     orders = order if isinstance(order, list) else [order] * 3
     if not parallel(source, target):
         return _resample_oblique(array, source, target, max(orders), outside)
     positions = positions_along_axes(source, target)
-    result = sample_axes(array, positions, orders)
+    result = sample_axes(array, positions, orders, memory)
     for axis, at in enumerate(positions):
         beyond = _beyond(nearest_voxels(at), source.shape[axis])
         if beyond.any():

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnunet_pelvic.geometry.grid import CANONICAL_AXES, SAME_SLICE, Box, Grid, Shape, bounding_box, box_between, shape3
+from nnunet_pelvic.geometry.memory import HOST, Memory
 from nnunet_pelvic.geometry.resample import nearest_voxels, parallel, positions_along_axes, resample
 
 AIR_HU = -1000
@@ -35,11 +36,11 @@ class Volume:
         order, flips = self.grid.reorientation(axes)
         return Volume(np.ascontiguousarray(np.flip(self.array.transpose(order), flips)), self.grid.reoriented(axes))
 
-    def on(self, grid: Grid, *, order: int | list[int] = 1, outside: float = 0) -> "Volume":
+    def on(self, grid: Grid, *, order: int | list[int] = 1, outside: float = 0, memory: Memory = HOST) -> "Volume":
         """Resampled to `grid` with splines of this order, or one for each axis; `outside` fills what is not covered."""
         if self.grid.matches(grid):
             return Volume(self.array, grid)
-        return Volume(resample(self.array, self.grid, grid, order=order, outside=outside), grid)
+        return Volume(resample(self.array, self.grid, grid, order=order, outside=outside, memory=memory), grid)
 
     def evened(self) -> "Volume":
         """An image on ``grid.even()``, in its own type. True slices are kept, and those between are interpolated."""
@@ -138,12 +139,12 @@ class Mask:
         """A new array for the whole grid."""
         return self.within(box_between((0, 0, 0), self.grid.shape))
 
-    def reoriented(self) -> "Mask":
-        """The same voxels on the canonical grid."""
-        grid = self.grid.reoriented()
+    def reoriented(self, axes: ArrayLike = CANONICAL_AXES) -> "Mask":
+        """The same voxels, on the grid that lies closest to `axes`."""
+        grid = self.grid.reoriented(axes)
         if self.empty:
             return Mask(self.voxels, grid)
-        box = Volume(self.voxels, self.grid.crop(self.box)).reoriented()
+        box = Volume(self.voxels, self.grid.crop(self.box)).reoriented(axes)
         return Mask(box.array, grid, shape3(np.round(grid.to_index(box.grid.origin))))
 
     def on(self, grid: Grid) -> "Mask":
@@ -163,6 +164,8 @@ class Mask:
                 voxels = voxels.take(indices[used], axis)
                 start.append(used[0])
             return Mask.from_array(voxels, grid, start)
+        if self.grid.uneven is None and parallel(self.grid.reoriented(grid.axes), grid):
+            return self.reoriented(grid.axes).on(grid)
         # One more slice on each side, so that unevenly spaced end slices keep their true thickness.
         around = self.grid.box_around(self.grid.crop(self.box), margin=1)
         source = Volume(self.within(around), self.grid.crop(around))

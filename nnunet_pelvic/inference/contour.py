@@ -22,7 +22,10 @@ from nnunet_pelvic.inference.delineate import Delineation, OwnRois, delineate, r
 from nnunet_pelvic.inference.loading import load_model
 from nnunet_pelvic.inference.open_ends import Target, find_target
 from nnunet_pelvic.inference.quality import Quality
+from nnunet_pelvic.inference.readiness import ready_for_use
 from nnunet_pelvic.inference.segment import Segmenter, Settings
+from nnunet_pelvic.model.orientation import orientation_of
+from nnunet_pelvic.model.totalsegmentator import DEFAULT_TEMPLATE
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.loading import load_template
 from nnunet_pelvic.structures.sources import empty_rois_for, require_known_sources
@@ -88,6 +91,12 @@ class Options(Settings):
         require_one_form_of_holes(keyholes=self.keyholes, xor=self.xor)
         return self if self.template is None else replace(self, template=load_template(self.template))
 
+    def for_models(self, models: Sequence[Model]) -> "Options":
+        """TotalSegmentator alone gets its built-in template, since its classes are no radiotherapy structures."""
+        if self.template is None and len(models) == 1 and models[0].is_totalsegmentator:
+            return replace(self, template=load_template(DEFAULT_TEMPLATE))
+        return self
+
 
 @dataclass(frozen=True, repr=False)
 class _Read:
@@ -110,9 +119,11 @@ def find_scans(source: Path | str, options: Options) -> list[CaseSource]:
 def load_models(model: ModelLike | Sequence[ModelLike], options: Options) -> list[Model]:
     """Open the models, and refuse what cannot be done with them."""
     given = [model] if isinstance(model, Model | Path | str) else model
-    models = [load_model(each, folds=options.folds) for each in given]
+    models = [load_model(each, folds=options.folds, template=options.template) for each in given]
     if not models:
         raise InputError("There is no model to contour with. Give one with -m.")
+    for loaded in models:
+        orientation_of(loaded, options.orientation)
     protocols = [loaded.protocol for loaded in models]
     if options.template is None:
         require_distinct_names(protocols)
@@ -143,18 +154,21 @@ def contour(
 
     Args:
         source: A DICOM export, a zip, mask folders or CT images.
-        model: A model folder, a package, or what `load_model` gave; or several, which fill one structure set.
+        model: What `load_model` takes or gives; or several, which fill one structure set. A folder that has not been
+            compiled for the CPU is compiled and checked now, once.
         only: The names of the cases to contour, if not all.
     """
     options = (options or Options()).checked()
-    template = None if options.template is None else load_template(options.template)
     output = Path(output)
     require_writable(output)
     scans = [scan for scan in find_scans(source, options) if only is None or scan.name in only]
     _require_one_readable(scans)
-    segmenters = [Segmenter(loaded, options) for loaded in load_models(model, options)]
+    models = load_models(model, options)
+    options = options.for_models(models)
+    template = None if options.template is None else load_template(options.template)
     if template:
-        require_sources_somewhere(template, [each.model for each in segmenters], scans)
+        require_sources_somewhere(template, models, scans)
+    segmenters = [Segmenter(ready_for_use(loaded, [scan.ct for scan in scans], options), options) for loaded in models]
     needs_target = any(each.model.protocol.has_open_ends for each in segmenters)
 
     def read(scan: CaseSource) -> _Read:

@@ -13,7 +13,7 @@ from nnunet_pelvic.inference.quality import DoubtfulSlice
 from nnunet_pelvic.inference.trimming import Trimmed
 from nnunet_pelvic.model.calibration import soft_dsc
 from nnunet_pelvic.model.levels import slice_heights
-from nnunet_pelvic.model.tiling import Field
+from nnunet_pelvic.model.prediction import Field
 
 SLICES_TO_CHECK = 3
 

@@ -6,15 +6,16 @@ from nnunet_pelvic.geometry.metal import METAL_CC, largest_metal
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.quality import Flag
-from nnunet_pelvic.inference.segment import Segmenter, Sighting
-from nnunet_pelvic.inference.stock import known_orientation
+from nnunet_pelvic.inference.segment import Segmenter
+from nnunet_pelvic.inference.sighting import Sighting
 from nnunet_pelvic.inference.trimming import Trimmed, is_its_parts
 from nnunet_pelvic.model.calibration import Expectation
 from nnunet_pelvic.model.islands import wrong_columns
 from nnunet_pelvic.model.levels import ends_at_scan_edge
 from nnunet_pelvic.model.profile import StructureProfile
+from nnunet_pelvic.model.totalsegmentator import LONG_CLASSES
 from nnunet_pelvic.model.trained import Model
-from nnunet_pelvic.structures.protocol import StructureSpec
+from nnunet_pelvic.structures.protocol import End, StructureSpec
 
 RANGE_TOLERANCE = 1.25  # a factor past the training cases' extremes, for volumes and spacings
 METAL_TOLERANCE = 2.0  # a factor past the most that is usual
@@ -33,12 +34,9 @@ def scan_flags(patient: Patient, segmenter: Segmenter) -> list[Flag]:
     if metal:
         where = f"{metal.volume_cc:.1f} cc at z = {metal.centre[2]:.0f} mm"
         found["metal"] = f"The body holds metal ({where}). Check the slices that its streaks cross."
-    if profile is None:
+    if profile is None and not segmenter.model.is_totalsegmentator:  # which knows every site
         found["no_profile"] = "The model does not describe its training data, so the scan's site was not checked."
-        if known_orientation(segmenter.model.coarse.info) is None:
-            orientation = segmenter.settings.orientation
-            found["orientation"] = f"The model's training images are taken to be {orientation} (--orientation)."
-    else:
+    if profile:
         if patient.position and profile.positions and patient.position not in profile.positions:
             trained = ", ".join(profile.positions)
             found["position"] = f"The patient lies {patient.position}; training had only {trained}."
@@ -65,7 +63,7 @@ def structure_flags(
     else:
         causes = [
             *_other_sex(spec, patient),
-            *_cut_off(spec, trimmed, patient, seen),
+            *_cut_off(spec, trimmed, patient, _normal_ends(spec, model, seen)),
             *_wrong_side(spec, trimmed.mask, patient.body),
             *_removed(sighting, trimmed),
         ]
@@ -87,9 +85,15 @@ def _other_sex(spec: StructureSpec, patient: Patient) -> list[Problem]:
     return [("other_sex", f"was drawn, although the patient is recorded as {patient.sex}")]
 
 
-def _cut_off(spec: StructureSpec, trimmed: Trimmed, patient: Patient, seen: StructureProfile | None) -> list[Problem]:
+def _normal_ends(spec: StructureSpec, model: Model, seen: StructureProfile | None) -> set[End]:
+    """Those at which it is normal for the structure to leave the scan."""
+    if model.is_totalsegmentator and spec.name in LONG_CLASSES:
+        return {"superior", "inferior"}
+    return {*spec.open_ends, *(seen.leaves_scan if seen else ())}
+
+
+def _cut_off(spec: StructureSpec, trimmed: Trimmed, patient: Patient, free_ends: set[End]) -> list[Problem]:
     mask = trimmed.mask
-    free_ends = {*spec.open_ends, *(seen.leaves_scan if seen else ())}
     if set(ends_at_scan_edge(mask, patient.body)) - free_ends:
         return [("cut_off", "reaches the end of the scan, so it may be incomplete")]
     if (mask.voxels.any(axis=0) & patient.field_edge[mask.box[1:]]).any():

@@ -17,9 +17,9 @@ from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.site_check import locate, other_site, other_site_by_anatomy
 from nnunet_pelvic.inference.trimming import Trimmer
 from nnunet_pelvic.model.plans import read_json
+from nnunet_pelvic.model.prediction import Field
 from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.provenance import PROFILE_KEY
-from nnunet_pelvic.model.tiling import Field
 from nnunet_pelvic.schema import validated
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 

@@ -20,6 +20,7 @@ from nnunet_pelvic.inference.contour import (
     load_models,
     require_sources_somewhere,
 )
+from nnunet_pelvic.model.totalsegmentator import variant_named
 from nnunet_pelvic.structures.template import Template
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def contour_on_slurm(
 ) -> list[Result]:
     """As `contour`, in jobs of up to `CASES_A_JOB` cases. They ask for a GPU unless the options' device is "cpu"."""
     source, output = source.absolute(), output.absolute()
-    models = [model.absolute() for model in models]
+    models = [model if variant_named(model) else model.absolute() for model in models]
     options = replace(
         options.checked(), device=options.device or "cuda"
     )  # so that no job falls back to a CPU unnoticed

@@ -1,5 +1,6 @@
 """What one model delivers for one patient."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,9 +10,11 @@ from nnunet_pelvic.geometry.grid import shape3
 from nnunet_pelvic.geometry.volume import Mask
 from nnunet_pelvic.inference.doubt import Doubt
 from nnunet_pelvic.inference.flags import scan_flags, structure_flags
+from nnunet_pelvic.inference.open_ends import Cut, find_cuts
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.quality import Flag, StructureQuality
-from nnunet_pelvic.inference.segment import Segmenter, Sighting
+from nnunet_pelvic.inference.segment import Segmenter
+from nnunet_pelvic.inference.sighting import Sighting
 from nnunet_pelvic.inference.site_check import Located, locate, other_site, other_site_by_anatomy, other_site_by_organs
 from nnunet_pelvic.inference.trimming import Trimmer, is_its_parts
 from nnunet_pelvic.model.calibration import Signals
@@ -39,6 +42,8 @@ def with_one_model(
     drawn = _deliver(_segment(patient, segmenter, located), patient, segmenter, located, smooth)
     masks = {name: drawn[name].mask for name in drawn}
     reason = reason or other_site_by_organs(masks, model.protocol, model.profile, model.coarse.info.skill, located)
+    if model.is_totalsegmentator and all(mask.empty for mask in masks.values()):
+        reason = "it holds none of the structures that were asked for"
     if reason and not force:
         raise other_site(model.protocol, reason)
     flags = scan_flags(patient, segmenter)
@@ -51,14 +56,19 @@ def with_one_model(
 
 def _segment(patient: Patient, segmenter: Segmenter, located: Located | None) -> list[Sighting]:
     """Only the slices of the site are read, and no fewer than fill a tile, so that it sees what it saw in training."""
-    ct = patient.ct
-    if located is None or not located.is_sure or segmenter.settings.exact:
+    ct, model = patient.ct, segmenter.model
+    if located is None or not located.is_sure or segmenter.short_cuts.tiles == "all":
         return list(segmenter(ct, patient.body))
+    site_height = located.height
+
+    def cuts(masks: Mapping[str, Mask]) -> dict[str, list[Cut]]:
+        return find_cuts(model.protocol, model.profile, masks, patient.target, site_height)
+
     covered = np.flatnonzero(located.covers(slice_heights(ct.grid), segmenter.tile_length_mm))
     part = ct.crop((slice(covered[0], covered[-1] + 1), slice(None), slice(None)))
     body = patient.body.between(covered[0], covered[-1])
     start = shape3(np.subtract(body.start, (covered[0], 0, 0)))
-    return list(segmenter(part, Mask(body.voxels, part.grid, start)))
+    return list(segmenter(part, Mask(body.voxels, part.grid, start), cuts))
 
 
 def _deliver(

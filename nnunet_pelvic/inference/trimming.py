@@ -19,8 +19,8 @@ from nnunet_pelvic.inference.open_ends import Cut, find_cuts
 from nnunet_pelvic.inference.patient import Patient
 from nnunet_pelvic.inference.site_check import Located
 from nnunet_pelvic.model.levels import OUTWARDS, slice_heights
+from nnunet_pelvic.model.prediction import FLOOR_LOGIT, Field, Placed
 from nnunet_pelvic.model.profile import Profile
-from nnunet_pelvic.model.tiling import FLOOR_LOGIT, Field, Placed
 from nnunet_pelvic.structures.protocol import Protocol, StructureSpec
 
 OUTSIDE_KINDS = ("EXTERNAL", "BOLUS", "SUPPORT", "FIXATION", "MARKER")
@@ -139,7 +139,7 @@ class Trimmer:
             if reaches and is_past.any() and not is_past.all():
                 last = outwards * (outwards * heights[~is_past]).max()
                 applied.append(cut.model_copy(update={"z_mm": round(float(last), 2)}))
-        return _Source(own, slices, applied, self.keep_in_body and _belongs_in_body(spec))
+        return _Source(own, slices, applied, self.keep_in_body and belongs_in_body(spec))
 
     def _on_slab(self, source: _Source, first: int, stop: int) -> tuple[Placed | None, float]:
         """The logits that count on these slices of the CT, and the cc that were drawn outside the body there."""
@@ -162,7 +162,7 @@ class Trimmer:
         return (kept, start), Mask.from_array(outside, grid, start).volume_cc
 
 
-def _belongs_in_body(spec: StructureSpec) -> bool:
+def belongs_in_body(spec: StructureSpec) -> bool:
     return spec.kind not in OUTSIDE_KINDS and not OUTSIDE_NAMES.search(spec.name)
 
 

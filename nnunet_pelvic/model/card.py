@@ -5,25 +5,25 @@ from collections import Counter
 from collections.abc import Iterable
 
 from nnunet_pelvic.model.package_file import Manifest
+from nnunet_pelvic.model.profile import Profile
 from nnunet_pelvic.model.trained import Model
 from nnunet_pelvic.structures.dataset_info import DatasetInfo
 
 
 def describe_compilation(manifest: Manifest) -> list[str]:
-    """One sentence for each stage's compiled form."""
-    lines = []
-    for name, compilation in manifest.compiled.items():
-        line = f"The {name} stage runs on a CPU in {compilation.precision}."
-        if agreement := compilation.int8_agreement:
-            worst = min(agreement, key=agreement.__getitem__)
-            mean = sum(agreement.values()) / len(agreement)
-            line += f" INT8 agreed with float at DSC {mean:.3f}; least for {worst}, {agreement[worst]:.3f}."
-        lines.append(line)
-    return lines
+    """Sentences on how the model runs, and on the check that allows it."""
+    lines = [f"The {name} stage runs on a CPU in {form.precision}." for name, form in manifest.compiled.items()]
+    proof = manifest.proof
+    if proof is None:
+        return [*lines, "No short cut has been checked."]
+    lines.append(f"On every device it uses {manifest.short_cuts}.")
+    lines.append(f"Patients checked: {proof.patients}, of whom {proof.unseen} are known to be new to every fold.")
+    if proof.calibrated_on:
+        lines.append(f"Other patients that INT8 was calibrated on: {proof.calibrated_on}.")
+    return [*lines, *(f"{trial}." for trial in proof.trials)]
 
 
 def model_card(model: Model, manifest: Manifest) -> str:
-    info = DatasetInfo.from_dataset_json(model.dataset_json)
     lines = [
         f"# {_plain(model.protocol.name)}",
         "",
@@ -36,9 +36,17 @@ def model_card(model: Model, manifest: Manifest) -> str:
         "",
         *(f"- {_plain(line)}" for line in _identity(model, manifest)),
         "",
+        *(_ours(model, manifest, model.profile) if model.profile else _another_projects(model)),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _ours(model: Model, manifest: Manifest, profile: Profile) -> list[str]:
+    info = DatasetInfo.from_dataset_json(model.dataset_json)
+    return [
         "## Training data",
         "",
-        *(f"- {_plain(line)}" for line in _cohort(model, manifest, info)),
+        *(f"- {_plain(line)}" for line in _cohort(model, profile, info)),
         "",
         "## Structures",
         "",
@@ -48,7 +56,17 @@ def model_card(model: Model, manifest: Manifest) -> str:
         "|---|---|---|---|---|---|---|",
         *(f"| {' | '.join(map(_plain, _row(model, manifest, info, name)))} |" for name in model.protocol.names),
     ]
-    return "\n".join(lines) + "\n"
+
+
+def _another_projects(model: Model) -> list[str]:
+    return [
+        "## Structures",
+        "",
+        _plain(", ".join(model.protocol.names)),
+        "",
+        "These are another project's weights, under its terms. Their training data is not recorded here. They are",
+        f"given images that are turned to {model.orientation}.",
+    ]
 
 
 def _identity(model: Model, manifest: Manifest) -> list[str]:
@@ -66,8 +84,8 @@ def _identity(model: Model, manifest: Manifest) -> list[str]:
     return [*lines, *describe_compilation(manifest), "On a GPU it runs in float16.", *model.notes]
 
 
-def _cohort(model: Model, manifest: Manifest, info: DatasetInfo) -> list[str]:
-    finest, coarsest = manifest.profile.spacing_mm
+def _cohort(model: Model, profile: Profile, info: DatasetInfo) -> list[str]:
+    finest, coarsest = profile.spacing_mm
     cases = info.cases.values()
     lines = [
         f"{len(cases)} CT scans, with voxels from {_by(finest)} to {_by(coarsest)} mm.",
@@ -75,7 +93,7 @@ def _cohort(model: Model, manifest: Manifest, info: DatasetInfo) -> list[str]:
         f"Sex: {_counts(case.sex for case in cases)}.",
     ]
     origin = model.coarse.info.plans.ours
-    if origin.derived_from:
+    if origin.derived_from or origin.parent:
         lines.append(f"It started from, or was distilled from, another model (weights {origin.parent or 'unknown'}).")
     if model.trained_on:
         lines.append(f"It records {len(model.trained_on)} training scans, which evaluate keeps out of its verdict.")
@@ -97,7 +115,7 @@ def _held_out_caption(model: Model) -> str:
 def _row(model: Model, manifest: Manifest, info: DatasetInfo, name: str) -> list[str]:
     absent = sum(name in case.absent for case in info.cases.values())
     unknown = sum(name in case.unknown for case in info.cases.values())
-    seen = manifest.profile.structures.get(name)
+    seen = model.profile.structures.get(name) if model.profile else None
     # The fine stage, which comes last, draws the structures that it was scored on.
     scores = {key: dsc for stage in manifest.stages.values() for key, dsc in stage.held_out.items()}
     return [

@@ -1,14 +1,15 @@
 """nnU-Net's model folders, from our trainers or its own."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
 
 from nnunet_pelvic.errors import InputError
+from nnunet_pelvic.model.building import networks_of
 from nnunet_pelvic.model.calibration import Calibration, read_outcomes
 from nnunet_pelvic.model.checkpoints import as_arrays, end_date, last_dice, read_checkpoint, recorded_effort
 from nnunet_pelvic.model.folds import (
@@ -28,17 +29,12 @@ from nnunet_pelvic.model.profile import PROFILE_FILE, Profile
 from nnunet_pelvic.model.provenance import DATASET_FILE, same_dataset
 from nnunet_pelvic.model.trained import Model, Stage, StageInfo
 from nnunet_pelvic.model.weights import joined_digest, network_digest
-from nnunet_pelvic.networks.build import build_networks
 from nnunet_pelvic.preprocessing import REFINE_FOLDER
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
 
 def read_model_folder(folder: Path, folds: Sequence[str]) -> Model:
     """Without `folds`, those that belong together are chosen, and the model's notes say what is missing or left out."""
-    if not (folder / PLANS_FILE).is_file():
-        inside = [str(file.parent) for file in folder.glob(f"*/{PLANS_FILE}")]
-        remedy = f"Give {' or '.join(inside)}" if inside else "Give the folder that `train` printed as its last line"
-        raise InputError(f"{folder} is not a model folder: it has no plans.json. {remedy}.")
     dataset_json = read_json(folder / DATASET_FILE)
     channels = [str(name) for name in (dataset_json.get("channel_names") or dataset_json["modality"]).values()]
     if len(channels) != 1 or "ct" not in channels[0].lower():
@@ -115,13 +111,7 @@ def _read_stage(
         held_out_cases=held_out_cases,
     )
 
-    def networks() -> list[nn.Module]:
-        if info.is_ours:
-            outputs = len(dataset_json["labels"]) - 1
-            return build_networks(configuration.architecture.to_dict(), outputs, weights, folder)
-        return [_stock_network(folder, info, dataset_json, state) for state in weights]
-
-    return Stage(info, networks), notes
+    return Stage(info, lambda: networks_of(info, dataset_json, weights, folder)), notes
 
 
 def _configuration(plans: Plans, name: str) -> Configuration:
@@ -130,7 +120,8 @@ def _configuration(plans: Plans, name: str) -> Configuration:
         return plans.configuration(name)
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    entry = PlansManager(plans.to_dict()).get_configuration(name).configuration
+    with warnings.catch_warnings(action="ignore"):  # it advises planning again, which no user of a model can do
+        entry = PlansManager(plans.to_dict()).get_configuration(name).configuration
     return Configuration.model_validate({key: value for key, value in entry.items() if key != "inherits_from"})
 
 
@@ -169,28 +160,3 @@ def _held_out(folder: Path, folds: Sequence[str], info: DatasetInfo) -> tuple[di
         found = [case["metrics"][key]["Dice"] for case in cases if key in case["metrics"]]
         scores[name] = [dice for dice in found if dice is not None and np.isfinite(dice)]
     return {name: round(float(np.mean(values)), 4) for name, values in scores.items() if values}, len(cases)
-
-
-def _stock_network(
-    folder: Path, info: StageInfo, dataset_json: dict[str, Any], weights: Mapping[str, Tensor]
-) -> nn.Module:
-    from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
-    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-
-    architecture = info.configuration.architecture
-    imported = [architecture.network_class_name, *map(architecture.arch_kwargs.get, architecture.requires_import)]
-    if not all(name.startswith(("dynamic_network_architectures.", "torch.nn.")) for name in imported if name):
-        raise InputError(f"The plans in {folder} name code from outside nnU-Net. Use nnUNetv2_predict if you trust it.")
-    plans = PlansManager(info.plans.to_dict())
-    outputs = plans.get_label_manager(dataset_json).num_segmentation_heads
-    try:
-        trainer = recursive_find_trainer_class_by_name(info.trainer)
-        configuration = plans.get_configuration(plans.available_configurations[0])
-        network = trainer.build_network_architecture(plans, configuration, 1, outputs, False)
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(
-            f"The network in {folder} cannot be built: its trainer {info.trainer} is not installed, or its weights "
-            "do not fit its plans. Install that trainer, or copy the model again."
-        ) from error
-    return network

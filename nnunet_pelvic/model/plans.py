@@ -27,6 +27,11 @@ class Architecture(PlansPart):
     def is_ours(self) -> bool:
         return self.network_class_name in CLASSES.values()
 
+    @property
+    def has_instance_norm(self) -> bool:
+        """Its result then depends far more on a tile's size than that of shuffle attention does."""
+        return "InstanceNorm" in str(self.arch_kwargs.get("norm_op"))
+
 
 class Configuration(Sampling):
     """One configuration, with all that it inherits. Sizes are on the network's axes; a 2D one has two."""

@@ -94,9 +94,11 @@ PAPERS: dict[Network, dict[str, Any]] = {
         "elastic_mm": 4.0,
     },
 }
+# nnU-Net's own networks are trained as the first paper's is.
+PAPERS["nnunet-plain"] = PAPERS["nnunet-residual"] = PAPERS["pelvic-unet"]
 _VERSION_1_SMALL: dict[Network, dict[str, Any]] = {
-    "pelvic-unet": {"optimiser": "muon", "entropy_weight": 10.0, "swap_sides": True},
-    "resunet3d": {},
+    network: {} if network == "resunet3d" else {"optimiser": "muon", "entropy_weight": 10.0, "swap_sides": True}
+    for network in PAPERS
 }
 # Deforming more patches, or by more, costs accuracy on patients who lie as usual.
 _ROBUSTNESS = {"deformed_share": 0.3, "rotation_degrees": 15.0, "tilt_degrees": 12.0, "noise_hu": 70.0}

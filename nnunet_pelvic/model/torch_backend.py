@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.geometry.grid import shape3
-from nnunet_pelvic.model.tiling import Memory
+from nnunet_pelvic.geometry.memory import HOST, Memory
 from nnunet_pelvic.networks.pelvic_unet import Decoder
 
 log = logging.getLogger(__name__)
@@ -116,18 +117,17 @@ class TorchEnsemble:
                 if type(module) is nn.Conv3d and module.padding_mode == "zeros" and isinstance(module.padding, tuple):
                     module.__class__ = _OneDnnConv3d
 
-    def __call__(self, tile: NDArray, members: int) -> tuple[NDArray, NDArray | None]:
-        logits, votes = self.outputs(tile, members)
-        return logits.cpu().numpy(), None if votes is None else votes.cpu().numpy()
-
     @torch.no_grad()
-    def outputs(self, tile: NDArray, members: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def logits(self, tile: NDArray, member: int) -> Any:
         x = torch.from_numpy(tile).to(self.device).permute(self.forward)[None]
         x = (x if self.flat else x[None]).contiguous(memory_format=self.layout)
-        each = torch.stack([self._logits(network, x) for network in self.networks[:members]])
-        each = (each[:, :, None] if self.flat else each).permute(0, 1, *(axis + 2 for axis in self.backward))
-        logits = each.mean(0, dtype=torch.float32).contiguous()
-        return logits, (each > 0).mean(0, dtype=torch.float32).contiguous() if members > 1 else None
+        logits = self._logits(self.networks[member], x)
+        logits = (logits[:, None] if self.flat else logits).permute(0, *(axis + 1 for axis in self.backward))
+        logits = logits.contiguous().float()
+        return logits.numpy() if self.device.type == "cpu" else logits
+
+    def release(self) -> None:
+        """Torch frees what a tile needed by itself."""
 
     def _logits(self, network: nn.Module, x: torch.Tensor) -> torch.Tensor:
         """A GPU computes in float16, as nnU-Net's prediction does, unless that overflows."""
@@ -144,8 +144,10 @@ class TorchEnsemble:
             ) from error
 
     def memory(self, values: int = 0) -> Memory:
-        if self.device.type != "cuda":
-            return Memory(torch)
-        free_bytes, _ = torch.cuda.mem_get_info(self.device)
-        fits = values * torch.float32.itemsize < BLENDING_SHARE * free_bytes
-        return Memory(torch, self.device if fits else "cpu")
+        if self.device.type == "cpu":
+            return HOST
+        is_full = False
+        if self.device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(self.device)
+            is_full = values * torch.float32.itemsize > BLENDING_SHARE * free_bytes
+        return Memory(torch, "cpu" if is_full else self.device)

@@ -1,1 +1,1 @@
-"""Pelvic U-Net and ResUNet3D."""
+"""Pelvic U-Net, ResUNet3D and nnU-Net's own two networks."""

@@ -26,6 +26,6 @@ def build_networks(
             network = copy.deepcopy(networks[0]) if networks else network_class(1, outputs, **arguments)
             network.load_state_dict(weights)
             networks.append(network.eval())
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"The weights in {where} do not fit its plans and labels. Copy the model again.") from error
     return networks

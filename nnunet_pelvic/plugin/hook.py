@@ -16,6 +16,8 @@ LOOKUP_MODULE = "nnunetv2.utilities.find_class_by_name"
 PROVIDED = {
     "PelvicSATrainer": "nnunet_pelvic.trainers.pelvic",
     "ResUNet3DTrainer": "nnunet_pelvic.trainers.resunet",
+    "MaskedPlainTrainer": "nnunet_pelvic.trainers.stock_unet",
+    "MaskedResidualTrainer": "nnunet_pelvic.trainers.stock_unet",
     "PelvicPlanner": "nnunet_pelvic.plans.planner",
     "PelvicPlannerFull": "nnunet_pelvic.plans.planner",
     "PelvicPlannerSmall": "nnunet_pelvic.plans.planner",

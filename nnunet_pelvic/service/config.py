@@ -43,6 +43,17 @@ def _place(value: object, info: ValidationInfo) -> object:
     return ((info.context or Path()) / Path(text).expanduser()).absolute()
 
 
+def _model(value: object, info: ValidationInfo) -> object:
+    """TotalSegmentator keeps its name. Anything else is a path."""
+    return Path(str(value).strip()) if _is_named_model(value) else _place(value, info)
+
+
+def _is_named_model(value: object) -> bool:
+    from nnunet_pelvic.model.totalsegmentator import variant_named
+
+    return isinstance(value, str | Path) and variant_named(Path(str(value).strip())) is not None
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -58,7 +69,7 @@ def _template(value: object, info: ValidationInfo) -> object:
 Title = Annotated[str, AfterValidator(_title)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Place = Annotated[Path, BeforeValidator(_place)]
-Models = Annotated[tuple[Place, ...], BeforeValidator(_as_list), Field(min_length=1)]
+Models = Annotated[tuple[Annotated[Path, BeforeValidator(_model)], ...], BeforeValidator(_as_list), Field(min_length=1)]
 TemplateName = Annotated[str | Path, BeforeValidator(_template)]
 
 
@@ -171,6 +182,7 @@ class NodeConfig(Endpoint):
     template: TemplateName | None = None
     rules: tuple[Rule, ...] = ()
     device: str | None = None
+    orientation: str | None = None
     holes: Literal["keyholes", "nested", "xor"] = "keyholes"
     host: str = Field("127.0.0.1", min_length=1)
     allow: tuple[Sender, ...] = ()
@@ -218,7 +230,7 @@ def _from_here(value: object) -> object:
     """A path among the options is relative to the working folder, and not to the file."""
     if isinstance(value, list | tuple):
         return [_from_here(entry) for entry in value]
-    return value.expanduser().absolute() if isinstance(value, Path) else value
+    return value.expanduser().absolute() if isinstance(value, Path) and not _is_named_model(value) else value
 
 
 def load_config(file: Path | str | None = None, **options: Any) -> NodeConfig:

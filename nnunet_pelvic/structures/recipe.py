@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from nnunet_pelvic.schema import Table
 
-Network = Literal["pelvic-unet", "resunet3d"]
+Network = Literal["pelvic-unet", "resunet3d", "nnunet-plain", "nnunet-residual"]
 Optimiser = Literal["adam", "muon"]
 Mirror = Literal["superior-inferior", "left-right"]
 

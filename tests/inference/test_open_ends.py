@@ -67,7 +67,7 @@ def test_a_patients_target_decides_with_no_option_and_the_rtstruct_says_so(model
 
 def test_confidence_and_the_slices_to_check_ignore_what_was_cut(model):
     class Doubting(Drawing):
-        def __call__(self, ct, body):
+        def __call__(self, ct, body, cuts=None):
             for sighting in super().__call__(ct, body):
                 if sighting.name == "Tube":
                     sighting.field.logits.array[30:] /= 100

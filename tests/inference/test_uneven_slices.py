@@ -18,9 +18,9 @@ def test_the_network_is_given_the_slices_that_it_would_be_trained_on(trained, tm
     given = []
     prepare = Segmenter.prepare
 
-    def watched(segmenter, stage, volume, box):
+    def watched(segmenter, stage, volume, *more):
         given.append(volume.array)
-        return prepare(segmenter, stage, volume, box)
+        return prepare(segmenter, stage, volume, *more)
 
     monkeypatch.setattr(Segmenter, "prepare", watched)
     patient = trained.home / "export" / "toy_0"

@@ -60,7 +60,7 @@ def test_a_tile_that_overflows_float16_is_computed_again():
     network = nn.Conv3d(1, 1, 1, bias=False)
     nn.init.constant_(network.weight, 1000.0)
     ensemble = TorchEnsemble([network], (4, 4, 4), (0, 1, 2), torch.device("cuda"))
-    logits, _ = ensemble(np.full((4, 4, 4), 1000, np.float32), 1)
+    logits = ensemble.logits(np.full((4, 4, 4), 1000, np.float32), 0).cpu().numpy()
     assert logits == pytest.approx(1e6, rel=0.01)
 
 

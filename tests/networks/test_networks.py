@@ -1,13 +1,14 @@
+import pydoc
+
 import pytest
 import torch
 from torch.nn import functional
 
-from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.model.torch_backend import for_prediction
-from nnunet_pelvic.networks.architecture import describe, narrowed
+from nnunet_pelvic.networks.architecture import describe
 from nnunet_pelvic.networks.pelvic_unet import PelvicUNet
 from nnunet_pelvic.networks.resunet import ResUNet3D
-from nnunet_pelvic.networks.shuffle_attention import ShuffleAttention
+from nnunet_pelvic.networks.shuffle_attention import ShuffleAttention, _Moments
 from nnunet_pelvic.structures.recipe import Recipe
 
 TINY = {"features_per_stage": (4, 8, 8), "kernel_sizes": [(3, 3, 3)] * 3, "strides": [(1, 1, 1), (1, 2, 2), (2, 2, 2)]}
@@ -58,9 +59,22 @@ def test_folding_norms_and_shuffles_changes_no_logit(build):
     torch.testing.assert_close(for_prediction(network)(x), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_student_keeps_the_proportions():
-    teacher = describe(Recipe(), (32, 64, 128, 256, 320, 320), [(3, 3, 3)] * 6, [(2, 2, 2)] * 6)
-    arguments = narrowed(teacher, 8)["arch_kwargs"]
-    assert (arguments["features_per_stage"], arguments["attention_groups"]) == ([8, 16, 32, 64, 80, 80], 4)
-    with pytest.raises(InputError, match="from 2 to 32"):
-        narrowed(teacher, 64)
+@pytest.mark.parametrize("network", ["nnunet-plain", "nnunet-residual"])
+def test_a_flipped_stock_network_is_the_same_one_in_a_mirror(network):
+    entry = describe(Recipe(network=network), (4, 8), [(3, 3, 3)] * 2, [(1, 1, 1), (2, 2, 2)])
+    build = pydoc.locate(entry["network_class_name"])
+    plain, flipped = build(1, 2, **entry["arch_kwargs"]), build(1, 2, **entry["arch_kwargs"], flips=[1, 2])
+    flipped.load_state_dict(plain.state_dict())
+    x = torch.randn(1, 1, 4, 8, 8)
+    torch.testing.assert_close(flipped(x.flip(3, 4)).flip(3, 4), plain(x))
+
+
+def test_attention_has_the_gradient_of_its_formula():
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 3, 3, 3, requires_grad=True)
+    by_mean, by_variance = torch.randn(2, 2, 4, 1, 1, 1)
+    mean, variance = _Moments.apply(x)
+    (ours,) = torch.autograd.grad((mean * by_mean + variance * by_variance).sum(), x)
+    variance, mean = torch.var_mean(x, (2, 3, 4), correction=0, keepdim=True)
+    (theirs,) = torch.autograd.grad((mean * by_mean + variance * by_variance).sum(), x)
+    torch.testing.assert_close(ours, theirs)

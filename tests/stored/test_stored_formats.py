@@ -52,7 +52,7 @@ def unfinished(stored):
 
 
 def test_a_folder_its_package_and_a_new_package_of_it_have_one_digest(stored, monkeypatch):
-    monkeypatch.setattr("nnunet_pelvic.inference.package.is_available", lambda: False)
+    monkeypatch.setattr("nnunet_pelvic.inference.readiness.is_available", lambda: False)
     package(stored / "model", stored / "new.zip")
     assert len({load_model(stored / name).identity.digest for name in ("model", "package.zip", "new.zip")}) == 1
 

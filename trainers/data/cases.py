@@ -38,10 +38,14 @@ class TrainingCase:
     """An image and its *states*, on canonical axes.
 
     A voxel's state is 1 + its overlap code, plus the number of codes if it is inside the body. 0 is left for padding.
+
+    Attributes:
+        beliefs: For a student, a file of its teacher's probabilities ``(structures, z, y, x)``, in 255ths.
     """
 
     stem: Path
     summary: Summary
+    beliefs: Path | None = None
 
     def arrays(self) -> tuple[NDArray, NDArray]:
         image, states = (np.load(f"{self.stem}_{part}.npy", mmap_mode="r") for part in ("image", "states"))

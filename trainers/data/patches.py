@@ -23,11 +23,12 @@ from nnunet_pelvic.trainers.data.symmetry import mirror_twins
 
 JITTER = 0.3  # how far from the patch's centre its organ may be, as a share of the patch
 READERS = 4
+CONTOUR_SHARE = 0.5  # of a student's target, where there are contours; the teacher's probability is the rest
 P_CUT = 0.5  # that a scan which goes on past the last contoured slice is cut there, and extended
 
 
 class Batch(TypedDict):
-    """``data`` is ``(batch, 1, ...)``; the others are boolean ``(batch, structures, ...)``."""
+    """``data`` is ``(batch, 1, ...)``; the others are ``(batch, structures, ...)``, and boolean but in a student."""
 
     data: Tensor
     target: Tensor
@@ -51,6 +52,7 @@ class _Crop:
     deformation: Deformation
     appearance: Appearance
     swapped: bool
+    beliefs: Tensor | None
 
 
 class Patches:
@@ -89,6 +91,7 @@ class Patches:
         self.extended = [spec for spec in info.protocol.learnt if spec.extend and augment]
         members = [[name in code for code in info.codes] for name in names]
         self.targets = torch.tensor([[False, *row, *row] for row in members], device=device)
+        self.outputs = [info.protocol.names.index(name) for name in names]
         self.first_body_state = 1 + len(info.codes)
         twins = mirror_twins(info.protocol, names, cases, self.spacing[2]) if augment and recipe.swap_sides else None
         self.twins = torch.tensor(twins, device=device) if twins else None
@@ -143,9 +146,9 @@ class Patches:
         box = box_between(low, np.maximum(np.ceil(centre + reach), low) + 1)
         swapped = self.twins is not None and random.random() < P_MIRROR
         staged = self._staged
-        return _Crop(
-            staged(image[box]), staged(states[box]), staged(known), low, centre, deformation, appearance, swapped
-        )
+        beliefs = staged(np.load(case.beliefs, mmap_mode="r")[:, kept][self.outputs, *box]) if case.beliefs else None
+        arrays = staged(image[box]), staged(states[box]), staged(known)
+        return _Crop(*arrays, low, centre, deformation, appearance, swapped, beliefs)
 
     def _staged(self, array: NDArray) -> Tensor:
         tensor = torch.from_numpy(np.array(array))
@@ -191,6 +194,11 @@ class Patches:
         is_outside_body = states < self.first_body_state
         is_scanned = states > 0
         mask = (is_known | target | is_outside_body) & is_scanned
+        if crop.beliefs is not None:
+            beliefs = crop.beliefs.to(self.device, non_blocking=True)[None] / 255
+            beliefs = functional.grid_sample(beliefs, grid, "bilinear", "border", align_corners=False)[0]
+            target = beliefs.lerp(target.float(), CONTOUR_SHARE * mask) * is_scanned
+            mask = is_scanned.expand_as(mask)
         image = crop.appearance.apply(image, self.intensities) * is_scanned
         if crop.swapped:
             return image.flip(-1), target[self.twins].flip(-1), mask[self.twins].flip(-1)
