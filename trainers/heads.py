@@ -42,7 +42,7 @@ def _sampled(features: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         return values.movedim(1, -1).flatten(0, -2)
 
     steps = [fine // coarse for fine, coarse in zip(batch["target"].shape[2:], features.shape[2:], strict=True)]
-    middles = (..., *(slice(step // 2, None, step) for step in steps))
+    middles = (slice(None), slice(None), *(slice(step // 2, None, step) for step in steps))
     target, known = rows(batch["target"][middles]), rows(batch["mask"][middles])
     chosen, weights = [], []
     for kind in (target.any(1), ~target.any(1)):
