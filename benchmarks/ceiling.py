@@ -13,7 +13,7 @@ from statistics import fmean
 import numpy as np
 
 from nnunet_pelvic.cohort.mask_files import read_mask
-from nnunet_pelvic.evaluation.metrics import dice
+from nnunet_pelvic.geometry.volume import dice
 
 SPACING_MM = (3.0, 4.68, 4.68)
 ORGANS = ("Brainstem", "Spinal-Cord", "Parotid-Lt", "Parotid-Rt", "Mandible")

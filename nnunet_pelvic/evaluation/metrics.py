@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pykdtree.kdtree import KDTree
 
-from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.geometry.volume import Mask, dice
 
 TG132_DSC = 0.8
 TG132_MDA_MM = 2.0
@@ -168,12 +168,6 @@ def _percentile_95(distances: NDArray, areas: NDArray) -> float:
     order = np.argsort(distances)
     share = np.cumsum(areas[order]) / areas.sum()
     return float(distances[order[min(int(np.searchsorted(share, 0.95)), len(order) - 1)]])
-
-
-def dice(reference: Mask, prediction: Mask) -> float:
-    """Of two masks on one grid. The reference must not be empty."""
-    common = Mask(reference.voxels & prediction.within(reference.box), reference.grid, reference.start)
-    return 2 * common.volume_cc / (reference.volume_cc + prediction.volume_cc)
 
 
 def invented(prediction: Mask) -> Metrics:

@@ -12,13 +12,13 @@ from nnunet_pelvic.evaluation import notes as kinds
 from nnunet_pelvic.evaluation.alignment import Aligned, Aligner
 from nnunet_pelvic.evaluation.comparison import Comparison
 from nnunet_pelvic.evaluation.criteria import TG132, Criteria, Tolerance
-from nnunet_pelvic.evaluation.metrics import Boundary, compare, dice, invented
+from nnunet_pelvic.evaluation.metrics import Boundary, compare, invented
 from nnunet_pelvic.evaluation.naming import case_labels, meaning
 from nnunet_pelvic.evaluation.notes import Note
 from nnunet_pelvic.evaluation.options import EvaluationOptions
 from nnunet_pelvic.evaluation.pairing import Pair
 from nnunet_pelvic.evaluation.results import Evaluation, Score
-from nnunet_pelvic.geometry.volume import Mask
+from nnunet_pelvic.geometry.volume import Mask, dice
 from nnunet_pelvic.structures.names import could_be_organ
 from nnunet_pelvic.work import each
 

@@ -173,3 +173,9 @@ class Mask:
         if any(part.start == part.stop for part in box):
             return nothing
         return Mask.from_array(source.on(grid.crop(box), order=0).array, grid, [part.start for part in box])
+
+
+def dice(reference: Mask, prediction: Mask) -> float:
+    """Of two masks on one grid. The reference must not be empty."""
+    common = Mask(reference.voxels & prediction.within(reference.box), reference.grid, reference.start)
+    return 2 * common.volume_cc / (reference.volume_cc + prediction.volume_cc)

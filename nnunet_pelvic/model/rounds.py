@@ -16,7 +16,7 @@ from scipy import ndimage
 
 from nnunet_pelvic.geometry.grid import Box, bounding_box, box_between
 from nnunet_pelvic.geometry.memory import Memory
-from nnunet_pelvic.geometry.volume import Mask, Volume
+from nnunet_pelvic.geometry.volume import Mask, Volume, dice
 from nnunet_pelvic.model.covering import Coverer
 from nnunet_pelvic.model.ensemble import Activation, Ensemble, activated, cut_tile
 from nnunet_pelvic.model.prediction import FLOOR_LOGIT, NEAR_LOGIT, Prediction
@@ -226,5 +226,4 @@ def _change(before: Mask, after: Mask) -> float:
     """1 - DSC; nothing is known of a structure that neither has."""
     if before.empty or after.empty:
         return 1.0
-    both = np.count_nonzero(before.voxels & after.within(before.box))
-    return 1 - 2 * both / (np.count_nonzero(before.voxels) + np.count_nonzero(after.voxels))
+    return 1 - dice(before, after)

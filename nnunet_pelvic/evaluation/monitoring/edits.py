@@ -12,7 +12,6 @@ from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.evaluation.alignment import Aligner
 from nnunet_pelvic.evaluation.comparison import Comparison
 from nnunet_pelvic.evaluation.criteria import Criteria
-from nnunet_pelvic.evaluation.metrics import dice
 from nnunet_pelvic.evaluation.monitoring.delivered import Delivery
 from nnunet_pelvic.evaluation.monitoring.records import Edit, Standing
 from nnunet_pelvic.evaluation.naming import Naming
@@ -23,6 +22,7 @@ from nnunet_pelvic.evaluation.pairing import Pair
 from nnunet_pelvic.evaluation.scoring import score_cases
 from nnunet_pelvic.evaluation.sides import read_sides
 from nnunet_pelvic.geometry.grid import Grid
+from nnunet_pelvic.geometry.volume import dice
 from nnunet_pelvic.structures.names import plain
 
 RENAMED_DSC = 0.7  # an ROI of an unknown name that overlaps a vanished one this well is that one
