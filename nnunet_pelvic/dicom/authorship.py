@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from pydicom import Dataset
 
-from nnunet_pelvic.dicom.elements import code, items, number, text
+from nnunet_pelvic.dicom.elements import Elements, code, items, number, text
+from nnunet_pelvic.dicom.plain import Plain
 
 PRODUCT = "nnunet-pelvic"
 RENAMED = f"{PRODUCT}, renamed"  # as ROI Generation Description: the first line of ROI Description is the ROI's name
@@ -38,7 +39,7 @@ class Authorship:
             roi.ROIDescription = description
 
 
-def authorship(dataset: Dataset) -> list[Authorship]:
+def authorship(dataset: Elements) -> list[Authorship]:
     """For each item of a structure set's Structure Set ROI Sequence."""
     rois = items(dataset, "StructureSetROISequence")
     marks = [code(roi, "ROIGenerationDescription") for roi in rois]
@@ -61,7 +62,7 @@ def _take(lines: list[str], start: str) -> str:
     return lines.pop(0).removeprefix(start) if lines and lines[0].startswith(start) else ""
 
 
-def _first_unmarked(dataset: Dataset, rois: list[Dataset]) -> int:
+def _first_unmarked(dataset: Elements, rois: list[Elements]) -> int:
     """Where the ROIs begin that version 0.1 wrote, which always come last; ``len(rois)`` if there are none."""
     label = code(dataset, "StructureSetLabel")
     made_here = PRODUCT in (code(dataset, "Manufacturer"), code(dataset, "ManufacturerModelName"))
@@ -73,14 +74,14 @@ def _first_unmarked(dataset: Dataset, rois: list[Dataset]) -> int:
     drawn = {number(item, "ReferencedROINumber"): item for item in items(dataset, "ROIContourSequence")}
     taken: set[str] = set()  # names that the added ROIs had to give up, so those of copied ones
     for index, roi in reversed(list(enumerate(rois))):
-        contours = items(drawn.get(number(roi, "ROINumber"), Dataset()), "ContourSequence")
+        contours = items(drawn.get(number(roi, "ROINumber"), Plain()), "ContourSequence")
         if text(roi, "ROIName").casefold() in taken or not _looks_unmarked(roi, contours[:1]):
             return index + 1
         taken.add(text(roi, "ROIDescription").casefold())
     return 0
 
 
-def _looks_unmarked(roi: Dataset, contours: list[Dataset]) -> bool:
+def _looks_unmarked(roi: Elements, contours: list[Elements]) -> bool:
     if code(roi, "ROIGenerationAlgorithm") != "AUTOMATIC" or not set(roi.dir()) <= UNMARKED_ROI:
         return False
     return all(set(first.dir()) == UNMARKED_CONTOUR and number(first, "ContourNumber") == 1 for first in contours)

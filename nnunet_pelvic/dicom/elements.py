@@ -1,5 +1,6 @@
 """Opening DICOM files, and reading their values without building a Python object for each number."""
 
+import math
 import re
 import sys
 import warnings
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +17,13 @@ from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag, Tag
 
+from nnunet_pelvic.dicom.plain import MAGIC, PIXEL_DATA, PREAMBLE, UNDEFINED_LENGTH, Plain, PlainFile
 from nnunet_pelvic.errors import InputError
 
-UNDEFINED_LENGTH = 0xFFFFFFFF
+Elements = Dataset | Plain
+E = TypeVar("E", bound=Elements)
+
 ITEM_GROUP = 0xFFFE
-MAGIC = b"DICM"
-PREAMBLE = 128
 # Of group 2 or 8 in little endian, of group 8 in big endian, or the length of a network command that was saved too.
 FIRST_ELEMENT = re.compile(rb"[\x02\x08]\0.\0|\0\x08\0.[A-Z]{2}|\0{4}\x04\0{3}", re.DOTALL)
 
@@ -82,8 +84,11 @@ def _tag(keyword: str) -> BaseTag:
     return Tag(keyword)
 
 
-def raw(dataset: Dataset, keyword: str) -> bytes:
+def raw(dataset: Elements, keyword: str) -> bytes:
     """The stored bytes of an element, or its text once it has been accessed as an attribute; empty if it is absent."""
+    if isinstance(dataset, Plain):
+        stored = dataset.get(keyword)
+        return stored if isinstance(stored, bytes) else b""
     element = dataset.get_item(_tag(keyword))
     if element is None or not element.value:
         return b""
@@ -92,40 +97,49 @@ def raw(dataset: Dataset, keyword: str) -> bytes:
     return element.value if isinstance(element.value, bytes) else str(element.value).encode()
 
 
-def code(dataset: Dataset, keyword: str) -> str:
+def code(dataset: Elements, keyword: str) -> str:
     """A UID, code string, date or time; several values stay joined by backslashes."""
     return sys.intern(raw(dataset, keyword).decode("latin-1").strip("\0 "))  # every slice repeats most of them
 
 
-def text(dataset: Dataset, keyword: str) -> str:
+def text(dataset: Elements, keyword: str) -> str:
     """Words, in the file's character set; empty if the element is absent."""
+    if isinstance(dataset, Plain):
+        dataset = _for_pydicom({"SpecificCharacterSet": dataset.character_set, keyword: raw(dataset, keyword)})
     value = dataset.get(keyword) or ""
     words = "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)  # a backslash splits values
     return words.strip()
 
 
-def numbers(dataset: Dataset, keyword: str) -> NDArray[np.float64]:
+def _for_pydicom(values: dict[str, bytes]) -> Dataset:
+    tagged = {_tag(keyword): value for keyword, value in values.items() if value}
+    return Dataset({tag: RawDataElement(tag, None, len(value), value, 0, True, True) for tag, value in tagged.items()})
+
+
+def numbers(dataset: Elements, keyword: str) -> NDArray[np.float64]:
     """The values of a decimal or integer string of any length, even if it is stored as UN or has decimal commas."""
+    return np.array(_floats(dataset, keyword))
+
+
+def _floats(dataset: Elements, keyword: str) -> list[float]:
     stored = raw(dataset, keyword).strip(b"\0 \\")
     try:
-        values = np.array(stored.replace(b",", b".").split(b"\\") if stored else [], dtype=float)
+        values = list(map(float, stored.replace(b",", b".").split(b"\\"))) if stored else []
     except ValueError:
-        values = np.array([np.nan])
-    if np.isfinite(values).all():
+        values = [math.nan]
+    if math.isfinite(sum(values)):
         return values
     if re.fullmatch(rb"[-+\d.,eE \\]*", stored) and b"," in stored:
         raise Unreadable(f"{keyword} has commas that are not decimal commas", "Export it with decimal points")
     raise ValueError(f"{keyword} holds something other than numbers")
 
 
-def number(dataset: Dataset, keyword: str) -> float | None:
-    stored = raw(dataset, keyword).strip(b"\0 ")
-    if not stored:
-        return None
-    return float(stored) if stored.isdigit() else next(iter(numbers(dataset, keyword).tolist()), None)
+def number(dataset: Elements, keyword: str) -> float | None:
+    values = _floats(dataset, keyword)
+    return values[0] if values else None
 
 
-def optional_number(dataset: Dataset, keyword: str) -> float | None:
+def optional_number(dataset: Elements, keyword: str) -> float | None:
     """A number that nothing depends on, so that a malformed one counts as absent."""
     try:
         return number(dataset, keyword)
@@ -133,23 +147,43 @@ def optional_number(dataset: Dataset, keyword: str) -> float | None:
         return None
 
 
-def exactly(dataset: Dataset, keyword: str, count: int) -> tuple[float, ...]:
-    values = numbers(dataset, keyword)
+def exactly(dataset: Elements, keyword: str, count: int) -> tuple[float, ...]:
+    values = _floats(dataset, keyword)
     if len(values) != count:
         raise ValueError(f"it has no complete {keyword}")
-    return tuple(values.tolist())
+    return tuple(values)
 
 
-def items(dataset: Dataset, *keywords: str) -> list[Dataset]:
+def items(dataset: E, *keywords: str) -> list[E]:
     """Every item at the end of a path of nested sequences, any of which may be absent."""
     found = [dataset]
     for keyword in keywords:
-        found = [item for parent in found if _tag(keyword) in parent for item in parent[keyword].value or ()]
+        found = [item for parent in found for item in _sequence(parent, keyword) or ()]
     return found
 
 
-def require_whole(dataset: Dataset) -> None:
+def _sequence(dataset: Elements, keyword: str) -> Any:
+    if isinstance(dataset, Plain):
+        return dataset.get(keyword)
+    return dataset[keyword].value if _tag(keyword) in dataset else None
+
+
+def file_meta(dataset: Elements) -> Elements:
+    return getattr(dataset, "file_meta", Plain())
+
+
+def pixel_element(dataset: Elements) -> RawDataElement | None:
+    """Pixel Data, of a file that was parsed without reading them."""
+    if isinstance(dataset, Plain):
+        return dataset.pixels if isinstance(dataset, PlainFile) else None
+    element = dataset.get_item(PIXEL_DATA, keep_deferred=True)
+    return element if isinstance(element, RawDataElement) else None
+
+
+def require_whole(dataset: Elements) -> None:
     """Raise if an element is shorter than it declares, or an item has swallowed the next; pydicom lets both pass."""
+    if isinstance(dataset, Plain):  # or it would not have been parsed
+        return
     for element in dataset.values():
         # Zeros read as empty elements of group 0. Only a file's own end may be padded with them.
         if element.tag.group == ITEM_GROUP or (element.tag == 0 and not isinstance(dataset, FileDataset)):

@@ -8,28 +8,28 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydicom import Dataset, uid
-from pydicom.dataelem import RawDataElement
 
 from nnunet_pelvic.dicom.elements import (
-    UNDEFINED_LENGTH,
+    Elements,
     Unreadable,
     code,
     exactly,
+    file_meta,
     items,
     number,
     open_dicom,
     optional_number,
+    pixel_element,
     raw,
     reading,
 )
 from nnunet_pelvic.dicom.pixels import decode, require_size
+from nnunet_pelvic.dicom.plain import NATIVE, UNDEFINED_LENGTH
 from nnunet_pelvic.geometry.grid import DIRECTION_TOLERANCE
 from nnunet_pelvic.geometry.volume import AIR_HU
 
 MAX_SLICES = 5000
 LOWEST_HU = -1024
-PIXEL_DATA = 0x7FE00010
-NATIVE = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
 ROUNDED_COSINES = 0.01  # how far the length of a direction may be from 1
 # Rescale Types that are not HU. "US", unspecified, is not among them, since many writers put it on plain CT.
 NOT_HU = re.compile(r"EDW?|OD|PCT|SPR|RHO|.*(MGML|G/|/ML|/CM|%|Z.?EFF|EFF.?Z|DENSITY).*")
@@ -96,10 +96,10 @@ class Image:
     storage: Storage
 
 
-def images_of(file: Path, dataset: Dataset, file_size: int) -> tuple[Image, ...]:
+def images_of(file: Path, dataset: Elements, file_size: int) -> tuple[Image, ...]:
     """The slices of a CT file that was parsed with its pixels deferred. Raises ValueError if it is incomplete."""
-    storage, meta = _storage(dataset, file_size), getattr(dataset, "file_meta", Dataset())
-    sop_uid = code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
+    storage = _storage(dataset, file_size)
+    sop_uid = code(dataset, "SOPInstanceUID") or code(file_meta(dataset), "MediaStorageSOPInstanceUID")
     if storage.frames > MAX_SLICES:
         raise Unreadable(f"its {storage.frames:,} frames are past the limit of {MAX_SLICES:,} slices", "Export a part")
     frames = items(dataset, "PerFrameFunctionalGroupsSequence")
@@ -107,13 +107,18 @@ def images_of(file: Path, dataset: Dataset, file_size: int) -> tuple[Image, ...]
         raise ValueError(f"it has {storage.frames} frames, but positions for {len(frames)}")
     if not frames:
         return (_image(file, sop_uid, None, dataset, storage),)
+    assert isinstance(dataset, Dataset), "a file with frames is parsed by pydicom"
+    return _frame_images(file, sop_uid, dataset, storage)
+
+
+def _frame_images(file: Path, sop_uid: str, dataset: Dataset, storage: Storage) -> tuple[Image, ...]:
     shared = items(dataset, "SharedFunctionalGroupsSequence")
     keywords = ("ImageType", "RescaleSlope", "RescaleIntercept", "RescaleType")
     whole_file = {
         dataset.get_item(keyword).tag: dataset.get_item(keyword) for keyword in keywords if keyword in dataset
     }
     images = []
-    for index, frame in enumerate(frames):
+    for index, frame in enumerate(items(dataset, "PerFrameFunctionalGroupsSequence")):
         flat = Dataset(dict(whole_file))
         for groups in (*shared, frame):
             for item in (item for keyword in FUNCTIONAL_GROUPS for item in items(groups, keyword)):
@@ -124,7 +129,7 @@ def images_of(file: Path, dataset: Dataset, file_size: int) -> tuple[Image, ...]
     return tuple(images)
 
 
-def _image(file: Path, sop_uid: str, frame: int | None, dataset: Dataset, storage: Storage) -> Image:
+def _image(file: Path, sop_uid: str, frame: int | None, dataset: Elements, storage: Storage) -> Image:
     position = exactly(dataset, "ImagePositionPatient", 3)
     orientation = exactly(dataset, "ImageOrientationPatient", 6)
     spacing = exactly(dataset, "PixelSpacing", 2)
@@ -153,7 +158,7 @@ def _image(file: Path, sop_uid: str, frame: int | None, dataset: Dataset, storag
     )
 
 
-def _unit(dataset: Dataset) -> str:
+def _unit(dataset: Elements) -> str:
     """What an image says that its values are, if that is not HU."""
     rescale_type = code(dataset, "RescaleType")
     if NOT_HU.fullmatch(rescale_type.upper()):
@@ -182,9 +187,9 @@ def directions(orientation: ArrayLike, shape: tuple[int, int]) -> NDArray[np.flo
     return left @ right
 
 
-def _storage(dataset: Dataset, file_size: int) -> Storage:
-    pixels = dataset.get_item(PIXEL_DATA, keep_deferred=True)
-    if not isinstance(pixels, RawDataElement):
+def _storage(dataset: Elements, file_size: int) -> Storage:
+    pixels = pixel_element(dataset)
+    if pixels is None:
         raise ValueError("its pixel data are missing or incomplete")
 
     def integer(keyword: str, signed: bool = False) -> int:
@@ -197,7 +202,7 @@ def _storage(dataset: Dataset, file_size: int) -> Storage:
     frames = int(number(dataset, "NumberOfFrames") or 1)
     if not rows * columns or allocated not in (8, 16, 32) or bits > allocated or integer("SamplesPerPixel") > 1:
         raise ValueError("it does not describe a grey-scale image")
-    syntax = dataset.file_meta.get("TransferSyntaxUID") or NATIVE[0]  # type: ignore[attr-defined]
+    syntax = code(file_meta(dataset), "TransferSyntaxUID") or NATIVE[0]
     offset = None
     if pixels.length != UNDEFINED_LENGTH and syntax != uid.DeflatedExplicitVRLittleEndian:
         held = min(pixels.length, file_size - pixels.value_tell)

@@ -1,9 +1,11 @@
 """What each file of an export is and what it refers to, from one pass over its header."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,16 +13,17 @@ from pydicom import Dataset, uid
 from pydicom.config import IGNORE
 from pydicom.filereader import read_partial
 
-from nnunet_pelvic.dicom.elements import PREAMBLE, cause_of, code, damage, is_dicom, items, number, text
-from nnunet_pelvic.dicom.images import PIXEL_DATA, Image, images_of
+from nnunet_pelvic.dicom.elements import Elements, cause_of, code, damage, file_meta, is_dicom, items, number, text
+from nnunet_pelvic.dicom.images import Image, images_of
+from nnunet_pelvic.dicom.plain import META_END, PIXEL_DATA, PREAMBLE, parse_plain
 from nnunet_pelvic.errors import InputError
 
 ROI_CONTOURS = 0x30060039
 RELATIONSHIP_END = 0x00200053  # just past the UIDs that say where a file belongs
-META_END = 0x00030000
+PLAIN_BYTES = 2**17  # a longer header is left to pydicom
 DEFER_BYTES = 2048
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
-KINDS = {
+KINDS: dict[str, str] = {
     **dict.fromkeys(CT_CLASSES, "CT"),
     uid.SegmentationStorage: "SEG",
     uid.SurfaceSegmentationStorage: "SEG",
@@ -30,7 +33,7 @@ KINDS = {
     uid.RTIonPlanStorage: "RTPLAN",
 }
 OTHER_SCANS = {"MR": "MR", "PT": "PET", "NM": "nuclear medicine", "US": "ultrasound"}
-SCAN_CLASSES = {
+SCAN_CLASSES: dict[str, str] = {
     uid.MRImageStorage: "MR",
     uid.EnhancedMRImageStorage: "MR",
     uid.PositronEmissionTomographyImageStorage: "PT",
@@ -99,11 +102,9 @@ def read_header(file: Path) -> Header | None:
             start = stream.read(PREAMBLE + 4)
             if not is_dicom(start):
                 return None
+            size = os.fstat(stream.fileno()).st_size
             try:
-                dataset = _parse(stream, ROI_CONTOURS.__eq__)
-                if "DoseUnits" in dataset:  # a dose may hold isodose contours, and names its plan after them
-                    dataset = _parse(stream, PIXEL_DATA.__eq__)
-                _describe(header, dataset)
+                _describe(header, _elements(stream, start, size), size)
             except Exception as error:
                 header.damage = cause_of(error)
                 header.remedy = getattr(error, "remedy", "")
@@ -112,6 +113,17 @@ def read_header(file: Path) -> Header | None:
         header.damage = error.strerror or cause_of(error)
         return header
     return None if not header.kind and not start.endswith(b"DICM") else header
+
+
+def _elements(stream: BinaryIO, start: bytes, size: int) -> Elements:
+    """All that comes before the contours or the pixels."""
+    plain = parse_plain(start + stream.read(PLAIN_BYTES), size, ROI_CONTOURS)
+    if plain and "DoseUnits" not in plain and "PerFrameFunctionalGroupsSequence" not in plain:
+        return plain
+    dataset = _parse(stream, ROI_CONTOURS.__eq__)
+    if "DoseUnits" in dataset:  # a dose may hold isodose contours, and names its plan after them
+        return _parse(stream, PIXEL_DATA.__eq__)
+    return dataset
 
 
 def _parse(stream: BinaryIO, stop: Callable[[int], bool]) -> Dataset:
@@ -127,17 +139,21 @@ def _salvage(header: Header, stream: BinaryIO) -> None:
             return
 
 
-def _uids(datasets: list[Dataset], keyword: str) -> tuple[str, ...]:
+def _uids(datasets: list[Elements], keyword: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(value for dataset in datasets if (value := code(dataset, keyword))))
 
 
-def _classes(dataset: Dataset) -> tuple[uid.UID, uid.UID]:
+def _classes(dataset: Elements) -> tuple[str, str]:
     """A file states its SOP class twice, and either may be garbled."""
-    meta = getattr(dataset, "file_meta", Dataset())
-    return uid.UID(code(meta, "MediaStorageSOPClassUID"), IGNORE), uid.UID(code(dataset, "SOPClassUID"), IGNORE)
+    return code(file_meta(dataset), "MediaStorageSOPClassUID"), code(dataset, "SOPClassUID")
 
 
-def kind_of(dataset: Dataset) -> str:
+@lru_cache(64)
+def _is_known(sop_class: str) -> bool:
+    return bool(uid.UID(sop_class, IGNORE).keyword)
+
+
+def kind_of(dataset: Elements) -> str:
     """CT for a slice of one; RTSTRUCT, RTDOSE, RTPLAN, SEG, LOCALIZER, PICTURE, another modality, or OT.
 
     Empty if too little of the data set is left to say.
@@ -161,13 +177,13 @@ def kind_of(dataset: Dataset) -> str:
         return "CT" if all(keyword in dataset for keyword in PLACEMENT) else "PICTURE"
     if modality.isalnum():
         return modality
-    return "OT" if outer and (outer == inner or outer.keyword) else ""
+    return "OT" if outer and (outer == inner or _is_known(outer)) else ""
 
 
-def _identify(header: Header, dataset: Dataset) -> None:
-    meta = getattr(dataset, "file_meta", Dataset())
+def _identify(header: Header, dataset: Elements) -> None:
+    meta = file_meta(dataset)
     header.kind = header.kind or kind_of(dataset)
-    known = {sop_class for sop_class in _classes(dataset) if sop_class.keyword}
+    known = set(filter(_is_known, _classes(dataset)))
     header.capture = bool(known) and known.isdisjoint(CT_CLASSES)
     header.sop_uid = header.sop_uid or code(dataset, "SOPInstanceUID") or code(meta, "MediaStorageSOPInstanceUID")
     header.patient_id = header.patient_id or code(dataset, "PatientID")
@@ -178,7 +194,7 @@ def _identify(header: Header, dataset: Dataset) -> None:
         header.series = header.series or _uids([dataset], "SeriesInstanceUID")
 
 
-def _describe(header: Header, dataset: Dataset) -> None:
+def _describe(header: Header, dataset: Elements, file_size: int) -> None:
     _identify(header, dataset)
     if not header.kind:
         raise ValueError("its header does not say what it is")
@@ -190,7 +206,7 @@ def _describe(header: Header, dataset: Dataset) -> None:
         header.position = code(dataset, "PatientPosition")
         header.processed = PROCESSED.search(code(dataset, "ImageType")) is not None
         header.made = (code(dataset, "SeriesDate") or code(dataset, "StudyDate")) + code(dataset, "SeriesTime")
-        header.images = images_of(header.file, dataset, header.file.stat().st_size)
+        header.images = images_of(header.file, dataset, file_size)
     elif header.kind == "RTSTRUCT":
         _describe_structure_set(header, dataset)
     elif header.kind == "RTPLAN":
@@ -206,23 +222,23 @@ def _describe(header: Header, dataset: Dataset) -> None:
             raise ValueError("it ends before its dose grid")
 
 
-def _fraction_groups(dose: Dataset) -> frozenset[float]:
+def _fraction_groups(dose: Elements) -> frozenset[float]:
     """Those that an RTDOSE names. One of a part of its plan that names none is of the first."""
     groups = items(dose, "ReferencedRTPlanSequence", "ReferencedFractionGroupSequence")
     named = frozenset(number(group, "ReferencedFractionGroupNumber") or 1 for group in groups)
     return named or frozenset([1] if code(dose, "DoseSummationType").upper() in PARTS else [])
 
 
-def goes_past_contours(structure_set: Dataset) -> bool:
+def goes_past_contours(structure_set: Elements) -> bool:
     """Whether it has what follows the contours, so that it was not cut short before them."""
     return "RTROIObservationsSequence" in structure_set or "ApprovalStatus" in structure_set
 
 
-def _references(datasets: list[Dataset]) -> frozenset[str]:
+def _references(datasets: list[Elements]) -> frozenset[str]:
     return frozenset(_uids(datasets, "ReferencedSOPInstanceUID"))
 
 
-def _describe_structure_set(header: Header, dataset: Dataset) -> None:
+def _describe_structure_set(header: Header, dataset: Elements) -> None:
     frames, rois = items(dataset, "ReferencedFrameOfReferenceSequence"), items(dataset, "StructureSetROISequence")
     series = [s for frame in frames for s in items(frame, "RTReferencedStudySequence", "RTReferencedSeriesSequence")]
     header.frames = (
@@ -231,7 +247,7 @@ def _describe_structure_set(header: Header, dataset: Dataset) -> None:
     header.series = _uids(series, "SeriesInstanceUID")
     images = [image for item in series for image in items(item, "ContourImageSequence")]
     header.references = _references(images)
-    classes = {SCAN_CLASSES.get(uid.UID(name, IGNORE), "") for name in _uids(images, "ReferencedSOPClassUID")}
+    classes = {SCAN_CLASSES.get(name, "") for name in _uids(images, "ReferencedSOPClassUID")}
     header.drawn_on = min(classes, default="")
     header.label = text(dataset, "StructureSetLabel")
     header.made = code(dataset, "StructureSetDate") + code(dataset, "StructureSetTime")

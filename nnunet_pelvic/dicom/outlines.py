@@ -5,9 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset
 
-from nnunet_pelvic.dicom.elements import code, exactly, numbers, optional_number, raw
+from nnunet_pelvic.dicom.elements import Elements, code, exactly, numbers, optional_number, raw
 from nnunet_pelvic.geometry.contours import Contours
 from nnunet_pelvic.geometry.limits import MAX_LENGTH_MM, MAX_OFFSET_MM, MAX_WIDTH_MM
 from nnunet_pelvic.geometry.repeats import without_repeats
@@ -20,7 +19,7 @@ NO_AREA = ("POINT", "OPENNONPLANAR")
 MAX_ACROSS_ROWS_MM = 8e6  # front to back and back again; a body outline on 2,000 slices has 2e6
 
 
-def outlines(contours: list[Dataset]) -> Contours | None:
+def outlines(contours: list[Elements]) -> Contours | None:
     """None if there are only marks, such as points. Raises `ValueError` with the cause if the ROI is faulty."""
     kinds = [_letters(code(contour, "ContourGeometricType")) for contour in contours]
     plain, exclusive, lines = [], [], []
@@ -51,7 +50,7 @@ def _letters(kind: str) -> str:
     return re.sub("[ _]", "", kind.upper())
 
 
-def points_of(contour: Dataset) -> NDArray[np.float64]:
+def points_of(contour: Elements) -> NDArray[np.float64]:
     values = numbers(contour, "ContourData")
     declared = optional_number(contour, "NumberOfContourPoints") or 0
     count = values.size // 3

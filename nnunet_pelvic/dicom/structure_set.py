@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import Dataset
 
 from nnunet_pelvic.case import Color, Structure
 from nnunet_pelvic.dicom.authorship import PRODUCT, authorship
 from nnunet_pelvic.dicom.elements import (
-    PREAMBLE,
+    Elements,
     cause_of,
     code,
     is_dicom,
@@ -28,6 +27,7 @@ from nnunet_pelvic.dicom.elements import (
 )
 from nnunet_pelvic.dicom.index import goes_past_contours
 from nnunet_pelvic.dicom.outlines import outlines, points_of
+from nnunet_pelvic.dicom.plain import PREAMBLE, Plain, parse_plain
 from nnunet_pelvic.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ def read_structure_set(file: Path, *frames: str) -> StructureSet:
                 continue
             if shape is None:
                 continue
-            observation = observed[key][-1] if observed[key] else Dataset()
+            observation = observed[key][-1] if observed[key] else Plain()
             kind = code(observation, "RTROIInterpretedType") or "ORGAN"
             structures.append(Structure(name, shape, _color(drawn[key]), kind, _fma(observation), **vars(author)))
             if not shape.empty and code(contours[key][0], "ContourGeometricType").startswith("CLOSED"):
@@ -136,21 +136,21 @@ def read_structure_set(file: Path, *frames: str) -> StructureSet:
         )
 
 
-def _anchor(contour: Dataset) -> tuple[str, NDArray[np.float64]]:
+def _anchor(contour: Elements) -> tuple[str, NDArray[np.float64]]:
     images = items(contour, "ContourImageSequence")
     return code(images[0], "ReferencedSOPInstanceUID") if len(images) == 1 else "", points_of(contour)[:1]
 
 
-def _by_roi(dataset: Dataset, sequence: str) -> defaultdict[float | None, list[Dataset]]:
+def _by_roi(dataset: Elements, sequence: str) -> defaultdict[float | None, list[Elements]]:
     found = defaultdict(list)
     for item in items(dataset, sequence):
         found[optional_number(item, "ReferencedROINumber")].append(item)
     return found
 
 
-def _whole_contours(file: Path, drawn: dict[float | None, list[Dataset]]) -> dict[float | None, list[Dataset]]:
+def _whole_contours(file: Path, drawn: dict[float | None, list[Elements]]) -> dict[float | None, list[Elements]]:
     """Each ROI's contours. Where one item runs into the next, nothing in the file can be trusted."""
-    contours: dict[float | None, list[Dataset]] = {key: [] for key in drawn}
+    contours: dict[float | None, list[Elements]] = {key: [] for key in drawn}
     coordinates = 0
     for key, group in drawn.items():
         for item in group:
@@ -164,7 +164,9 @@ def _whole_contours(file: Path, drawn: dict[float | None, list[Dataset]]) -> dic
     return contours
 
 
-def _numbering_faults(keys: list[float | None], contours: dict[float | None, list[Dataset]]) -> dict[float | None, str]:
+def _numbering_faults(
+    keys: list[float | None], contours: dict[float | None, list[Elements]]
+) -> dict[float | None, str]:
     """The ROI numbers that do not lead to their own contours and no others, with the cause."""
     counts = Counter(keys)
     orphans = any(drawn and (key is None or key not in counts) for key, drawn in contours.items())
@@ -179,7 +181,7 @@ def _numbering_faults(keys: list[float | None], contours: dict[float | None, lis
     return faults
 
 
-def _in_other_frames(file: Path, rois: list[Dataset], frames: tuple[str, ...]) -> set[str]:
+def _in_other_frames(file: Path, rois: list[Elements], frames: tuple[str, ...]) -> set[str]:
     named = {code(roi, "ReferencedFrameOfReferenceUID") for roi in rois} - {""}
     if len(named) < 2:
         return set()
@@ -197,7 +199,7 @@ def is_our_structure_set(file: Path) -> bool:
     return ours and code(dataset, "ApprovalStatus") == "UNAPPROVED" and code(dataset, "SOPInstanceUID")[:5] == "2.25."
 
 
-def _open(file: Path) -> Dataset:
+def _open(file: Path) -> Elements:
     if file.is_dir():
         raise InputError(f"{file} is a folder. Give the RTSTRUCT file itself.")
     if file.stat().st_size > MAX_FILE_BYTES:
@@ -205,7 +207,8 @@ def _open(file: Path) -> Dataset:
     with file.open("rb") as stream:
         if not is_dicom(stream.read(PREAMBLE + 4)):
             raise InputError(f"{file} is not a DICOM file. Give an RTSTRUCT.")
-    dataset = open_dicom(file, pixels=False)
+    data = file.read_bytes()
+    dataset = parse_plain(data, len(data)) or open_dicom(file, pixels=False)
     require_whole(dataset)
     modality = code(dataset, "Modality")
     if "StructureSetROISequence" not in dataset and modality not in ("", "RTSTRUCT"):
@@ -215,7 +218,7 @@ def _open(file: Path) -> Dataset:
     return dataset
 
 
-def _color(drawn: list[Dataset]) -> Color | None:
+def _color(drawn: list[Elements]) -> Color | None:
     try:
         red, green, blue = np.clip(numbers(drawn[0], "ROIDisplayColor"), 0, 255).astype(int).tolist()
     except (IndexError, ValueError):
@@ -223,7 +226,7 @@ def _color(drawn: list[Dataset]) -> Color | None:
     return red, green, blue
 
 
-def _fma(observation: Dataset) -> int | None:
+def _fma(observation: Elements) -> int | None:
     for item in items(observation, "RTROIIdentificationCodeSequence"):
         if code(item, "CodingSchemeDesignator") == "FMA" and code(item, "CodeValue").isdecimal():
             return int(code(item, "CodeValue"))

@@ -23,6 +23,6 @@ def scan_digest(ct: Volume) -> str:
     sample = Volume(pixels, replace(ct.grid, shape=shape3(pixels.shape))).evened()
     digest = hashlib.sha256(np.array(sample.grid.shape, "<i8").tobytes())
     for plane in sample.array:
-        whole = np.round(np.clip(plane.astype(np.float32), *COMPARED_HU))
-        digest.update(whole.astype("<i2").tobytes())
+        whole = plane if plane.dtype == np.int16 else np.round(plane.astype(np.float32))
+        digest.update(whole.clip(*COMPARED_HU).astype("<i2").tobytes())
     return digest.hexdigest()[:32]

@@ -30,7 +30,10 @@ _HEADER_READERS = {
 
 
 def _suffix(path: Path) -> str | None:
-    return next((suffix for suffix in _HEADER_READERS if path.name.lower().endswith(suffix)), None)
+    name = path.name.lower()
+    if not name.endswith(tuple(_HEADER_READERS)):
+        return None
+    return next(suffix for suffix in _HEADER_READERS if name.endswith(suffix))
 
 
 def image_stem(path: Path) -> str | None:

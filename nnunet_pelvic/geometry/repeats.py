@@ -33,8 +33,12 @@ def without_repeats(polygons: Sequence[NDArray[np.float64]]) -> tuple[NDArray[np
 
 def _one_turn(polygon: NDArray[np.float64]) -> NDArray[np.float64]:
     """A polygon that goes round the same points again and again, cut to its first turn."""
+    stored = (polygon + 0.0).tobytes()  # which gives both zeros the same bytes
+    point = stored[: polygon[0].nbytes]
+    if stored.find(point, 3 * len(point), len(stored) // 2 + len(point)) < 0:  # nearly always, and quickly told
+        return polygon
     for turn in np.flatnonzero(polygon[: len(polygon) // 2 + 1, 0] == polygon[0, 0]):
-        if turn >= 3 and polygon[turn, 1] == polygon[0, 1] and np.array_equal(polygon[turn:], polygon[:-turn]):
+        if turn >= 3 and np.array_equal(polygon[turn:], polygon[:-turn]):
             return polygon[:turn]
     return polygon
 
