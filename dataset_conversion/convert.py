@@ -14,7 +14,6 @@ from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.audit import Verdict, judge, statements
 from nnunet_pelvic.dataset_conversion.folder import (
-    HELD_OUT,
     INVENTORY,
     as_contents,
     json_if_whole,
@@ -65,7 +64,7 @@ class Conversion:
     @property
     def held_out(self) -> Path:
         """The test cases as mask folders, for `contour` and `evaluate`."""
-        return self.folder / HELD_OUT
+        return self.folder / paths.HELD_OUT
 
     def __repr__(self) -> str:
         counts = f"{len(self.training)} training, {len(self.test)} test, {len(self.left_out)} left out"

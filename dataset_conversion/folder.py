@@ -10,16 +10,16 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.absence import CASE_FILE
 from nnunet_pelvic.cohort.legend import LEGEND, MASKS, file_checksum
 from nnunet_pelvic.files import Contents, write_json
 from nnunet_pelvic.schema import Table
 from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
-HELD_OUT = "held_out"
 INVENTORY = "written.json"
-DOCUMENTS = ("dataset.json", "splits_final.json")
-DERIVED = (*DOCUMENTS, "dataset_fingerprint.json", "gt_segmentations", "*Plans*", ".preprocessing.lock")
+DOCUMENTS = ("dataset.json", paths.SPLITS)
+DERIVED = (*DOCUMENTS, "dataset_fingerprint.json", paths.PREPROCESSED_LABELS, "*Plans*", ".preprocessing.lock")
 
 
 class Inventory(Table):
@@ -79,11 +79,12 @@ def written_files(folder: Path, pseudonyms: Collection[str]) -> list[str]:
     else:
         names = list(DOCUMENTS)
         for name in pseudonyms:
-            names += [f"images{split}/{name}_0000.nii.gz" for split in ("Tr", "Ts")]
-            names += [f"labels{split}/{name}.nii.gz" for split in ("Tr", "Ts")]
-            legend = json_if_whole(folder / HELD_OUT / name / LEGEND) or {}
+            names += [paths.image_file(name, test=test) for test in (False, True)]
+            names += [paths.label_file(name, test=test) for test in (False, True)]
+            legend = json_if_whole(folder / paths.HELD_OUT / name / LEGEND) or {}
             masks = (f"{MASKS}/{stem}.nii.gz" for stem in legend.get("masks", ()))
-            names += [f"{HELD_OUT}/{name}/{file}" for file in ("ct.nii.gz", "dose.nii.gz", LEGEND, CASE_FILE, *masks)]
+            files = "ct.nii.gz", "dose.nii.gz", LEGEND, CASE_FILE, *masks
+            names += [f"{paths.HELD_OUT}/{name}/{file}" for file in files]
     there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     return [name for name in (INVENTORY, *names) if name in there]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.case import Case
 from nnunet_pelvic.cohort.absence import CASE_FILE, CaseFile
 from nnunet_pelvic.cohort.cohort_table import Split
@@ -16,7 +17,6 @@ from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.dataset_conversion.audit import Verdict
 from nnunet_pelvic.dataset_conversion.folder import (
-    HELD_OUT,
     first_damaged,
     json_if_whole,
     read_info,
@@ -68,11 +68,11 @@ class Layout:
 
     def files(self, name: str) -> tuple[str, str]:
         """The image and the labels of a case, from the dataset's folder."""
-        split = "Tr" if name in self.info.cases else "Ts"
-        return f"images{split}/{name}_0000.nii.gz", f"labels{split}/{name}.nii.gz"
+        test = name not in self.info.cases
+        return paths.image_file(name, test=test), paths.label_file(name, test=test)
 
     def documents(self) -> dict[str, Any]:
-        return {"dataset.json": self.info.to_dataset_json(), "splits_final.json": self.folds}
+        return {"dataset.json": self.info.to_dataset_json(), paths.SPLITS: self.folds}
 
     def labels(self, name: str, staging: Staging) -> Volume:
         return staging.labels(self.cases[name].record, self.cases[name].verdict.contours, self.info)
@@ -192,15 +192,15 @@ def difference(layout: Layout, folder: Path, staging: Staging) -> str | None:
 def _difference_from_format_1(layout: Layout, folder: Path, staging: Staging) -> str | None:
     """It has no checksums, so its images are read. If it is the same it stays as it is, and its models still match."""
     old, new = read_info(folder), layout.info
-    if old is None or old.format_version != 1 or json_if_whole(folder / "splits_final.json") != layout.folds:
+    if old is None or old.format_version != 1 or json_if_whole(folder / paths.SPLITS) != layout.folds:
         return DIFFERS
     cases = {name: info.model_copy(update={"scan": None, "sex": None}) for name, info in new.cases.items()}
     if (old.protocol, old.codes, old.cases) != (new.protocol, new.codes, cases):
         return DIFFERS
     files = {file for file in written_files(folder, layout.roster.members) if file.endswith(".nii.gz")}
     expected = {file for name in layout.cases for file in layout.files(name)}
-    expected |= {f"{HELD_OUT}/{name}/ct.nii.gz" for name in new.held_out}
-    if expected != {file for file in files if file in expected or not file.startswith(HELD_OUT)}:
+    expected |= {f"{paths.HELD_OUT}/{name}/ct.nii.gz" for name in new.held_out}
+    if expected != {file for file in files if file in expected or not file.startswith(paths.HELD_OUT)}:
         return DIFFERS
 
     def is_same(name: str) -> bool:
@@ -221,14 +221,14 @@ def write_dataset(layout: Layout, staging: Staging, folder: Path, workers: int |
     for subfolder in {Path(file).parent for name in layout.cases for file in layout.files(name)}:
         (folder / subfolder).mkdir()
     if layout.info.held_out:
-        (folder / HELD_OUT).mkdir()
+        (folder / paths.HELD_OUT).mkdir()
 
     def write_labels(name: str) -> None:
         labels = layout.labels(name, staging)
         write_volume(labels, folder / layout.files(name)[1])
         if name in layout.info.held_out:
             ct = read_volume(staging.ct_file(layout.cases[name].record))
-            _write_held_out(layout, name, ct, labels, folder / HELD_OUT / name)
+            _write_held_out(layout, name, ct, labels, folder / paths.HELD_OUT / name)
 
     every(write_labels, list(layout.cases), "Writing labels", workers=workers)
     for name, entry in layout.cases.items():

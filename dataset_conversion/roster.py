@@ -173,20 +173,21 @@ def _in_dataset(folder: Path, known: Mapping[str, Member]) -> dict[str, Member]:
     """The cases of a dataset that `known` lacks, or does not know the scans of."""
     info = read_info(folder)
     recorded = {name: case.scan for name, case in (info.cases | info.held_out).items()} if info else {}
-    images = {file.name.removesuffix("_0000.nii.gz"): file for file in folder.glob("imagesT[rs]/case_*_0000.nii.gz")}
-    ours = {*recorded, *known, *(path.name for path in folder.glob("held_out/*"))}
+    files = [file for test in (False, True) for file in folder.glob(paths.image_file("case_*", test=test))]
+    images = {file.name.removesuffix(paths.IMAGE_ENDING): file for file in files}
+    ours = {*recorded, *known, *(path.name for path in (folder / paths.HELD_OUT).glob("*"))}
     images = {name: file for name, file in images.items() if name in ours and PSEUDONYM.fullmatch(name)}
     scans = {name: recorded.get(name) or known.get(name, Member()).scan for name in images}
     unread = [name for name in images if not scans[name]]
     for name, scan in each(lambda name: scan_digest(read_volume(images[name])), unread, "Recognising scans"):
         scans[name] = scan if isinstance(scan, str) else ""
-    splits = json_if_whole(folder / "splits_final.json") or []
+    splits = json_if_whole(folder / paths.SPLITS) or []
     folds = {name: number for number, fold in enumerate(splits) for name in fold["val"]}
     found = {}
     for name, file in images.items():
         earlier = known.get(name, Member())
         if not earlier.scan or earlier.scan != scans[name]:
-            split: Split = "train" if file.parent.name == "imagesTr" else "test"
+            split: Split = "train" if file.parent.name == paths.TRAINING_IMAGES else "test"
             case = "" if earlier.scan else earlier.case
             found[name] = Member(case=case, scan=scans[name], split=split, fold=folds.get(name, earlier.fold))
     return found

@@ -1,4 +1,7 @@
-"""nnU-Net's three folders: the environment's where set, otherwise under ``~/nnunet-pelvic``."""
+"""nnU-Net's three folders: the environment's where set, otherwise under ``~/nnunet-pelvic``.
+
+Also the names of the files in a dataset.
+"""
 
 import os
 from pathlib import Path
@@ -8,6 +11,24 @@ from nnunet_pelvic.errors import InputError
 
 Root = Literal["nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"]
 ROOTS: tuple[Root, ...] = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
+
+SPLITS = "splits_final.json"
+HELD_OUT = "held_out"  # the test patients as mask folders
+TRAINING_IMAGES, TRAINING_LABELS = "imagesTr", "labelsTr"
+TEST_IMAGES, TEST_LABELS = "imagesTs", "labelsTs"
+PREPROCESSED_LABELS = "gt_segmentations"
+REFERENCE_LABELS = (TRAINING_LABELS, TEST_LABELS, PREPROCESSED_LABELS)
+CHANNEL = "_0000"  # nnU-Net's mark of a case's first image
+IMAGE_ENDING = f"{CHANNEL}.nii.gz"
+
+
+def image_file(case: str, *, test: bool = False) -> str:
+    """A case's CT, from the folder of its raw dataset."""
+    return f"{TEST_IMAGES if test else TRAINING_IMAGES}/{case}{IMAGE_ENDING}"
+
+
+def label_file(case: str, *, test: bool = False) -> str:
+    return f"{TEST_LABELS if test else TRAINING_LABELS}/{case}.nii.gz"
 
 
 def root(name: Root) -> Path:

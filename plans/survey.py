@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.geometry.body import body_mask
 from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask
@@ -64,8 +65,8 @@ def refined_codes(info: DatasetInfo) -> list[int]:
 
 def survey_dataset(folder: Path, info: DatasetInfo) -> Survey:
     def measure(case: str) -> tuple[Any, ...]:
-        ct = read_volume(folder / "imagesTr" / f"{case}_0000.nii.gz")
-        labels = read_volume(folder / "labelsTr" / f"{case}.nii.gz").array
+        ct = read_volume(folder / paths.image_file(case))
+        labels = read_volume(folder / paths.label_file(case)).array
         organs = Mask.from_array(labels, ct.grid)
         refined = Mask.from_array(np.isin(labels[organs.box], refined_codes(info)), ct.grid, organs.start)
         levels = np.clip(np.round(ct.array[organs.box][organs.voxels]), HU_LEVELS[0], HU_LEVELS[-1]).astype(int)

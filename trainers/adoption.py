@@ -104,7 +104,7 @@ def check_nothing_is_stale(plans: Plans, info: DatasetInfo, model: Path, fold: i
     has_other_folds = any(file.parent.name != f"fold_{fold}" for file in model.glob("fold_*/*.pth"))
     if has_other_folds and _holds_other_data(model, info):
         raise InputError(f"{model} holds folds that were trained on an earlier form of the dataset. Move it away.")
-    splits = raw / "splits_final.json"
+    splits = raw / paths.SPLITS
     if fold == "all" or not splits.exists():
         return
     count = len(json.loads(splits.read_bytes()))

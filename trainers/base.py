@@ -204,7 +204,7 @@ class MaskedTrainer(nnUNetTrainer):
         """Fold all does not, and nor does a fold whose patients have all left the cohort."""
         if self.fold == ALL:
             return False
-        splits = json.loads(Path(self.preprocessed_dataset_folder_base, "splits_final.json").read_bytes())
+        splits = json.loads(Path(self.preprocessed_dataset_folder_base, paths.SPLITS).read_bytes())
         return bool(splits[int(self.fold)]["val"])
 
     def _withheld(self) -> list[str]:
@@ -214,7 +214,7 @@ class MaskedTrainer(nnUNetTrainer):
         """
         if self.fold != ALL or self.plans.ours.size == "paper" or not self.recipe.frozen_norm_share:
             return []
-        splits = paths.root("nnUNet_raw") / self.plans.dataset_name / "splits_final.json"
+        splits = paths.root("nnUNet_raw") / self.plans.dataset_name / paths.SPLITS
         if self._is_freezing_due() or len(self.info.cases) < CALIBRATED_FROM_CASES or not splits.exists():
             return []
         first = next(split for split in json.loads(splits.read_bytes()) if split["val"])

@@ -105,8 +105,8 @@ def distill(
     if not info.is_ours or not raw.exists() or not same_dataset(Dataset(raw).json, teacher.dataset_json):
         raise InputError(f"{raw} is not the dataset that `train` made {model} from. Set nnUNet_raw to where that is.")
     dataset = Dataset(raw)
-    held_out = test or (raw / "held_out" if (raw / "held_out").exists() else None)
-    patients = held_out or raw / "imagesTr"
+    held_out = test or (raw / paths.HELD_OUT if (raw / paths.HELD_OUT).exists() else None)
+    patients = held_out or raw / paths.TRAINING_IMAGES
     compared = [scan.name for scan in find_scans(patients, options)][: None if held_out else COMPARED_PATIENTS]
     teacher = ready_for_use(teacher, [], options)
     lessons = _Lessons(dataset, Segmenter(teacher, options))
@@ -122,7 +122,7 @@ def distill(
             student = lessons.teach(plans, list(extra.values()), minutes and minutes * share, overwrite=overwrite)
             contour(patients, student, scratch / f"student_{turn}", options, only=compared)
             evaluation = evaluate(
-                held_out or raw / "labelsTr",
+                held_out or raw / paths.TRAINING_LABELS,
                 [scratch / "ensemble", scratch / f"student_{turn}"],
                 student / "comparison",
                 protocol=teacher.protocol,
@@ -157,7 +157,7 @@ class _Lessons:
         self.of_case = lru_cache(SHAPE_PATIENTS)(self._of_case)
 
     def _of_case(self, name: str) -> Fields:
-        return self._of_patient(Patient(read_volume(self.dataset.raw / "imagesTr" / f"{name}_0000.nii.gz")))
+        return self._of_patient(Patient(read_volume(self.dataset.raw / paths.image_file(name))))
 
     def _of_patient(self, patient: Patient) -> Fields:
         return {sighting.name: sighting.field for sighting in self.teacher(patient.ct, patient.body)}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.files import new_file
 from nnunet_pelvic.geometry.image_files import read_volume
 from nnunet_pelvic.geometry.volume import Mask, Volume
@@ -80,8 +81,8 @@ def write_label_check(model: Path, raw: Path, info: DatasetInfo, folder: Path) -
     figure = Figure(figsize=(12, 0.4 + 2.8 * rows), dpi=90, layout="constrained")
     figure.suptitle("Yellow: the training contour. Blue: a fold that had not seen it.")
     for entry, panel in zip(shown, figure.subfigures(rows, 2, squeeze=False).flat, strict=False):
-        ct = read_volume(raw / "imagesTr" / f"{entry.case}_0000.nii.gz")
-        files = raw / "labelsTr" / f"{entry.case}.nii.gz", found[entry]
+        ct = read_volume(raw / paths.image_file(entry.case))
+        files = raw / paths.label_file(entry.case), found[entry]
         masks = [decode(read_volume(file), info)[entry.structure] for file in files]
         title = f"{entry.case}, {entry.structure}: DSC {entry.dsc:.2f}, usually {entry.usual_dsc:.2f}"
         panel.suptitle(title, parse_math=False)

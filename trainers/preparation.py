@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 
 PLANS_NAMES: dict[Size, str] = {"full": "PelvicPlansFull", "paper": "PelvicPlans", "small": "PelvicPlansSmall"}
 FINGERPRINT = "dataset_fingerprint.json"
-SPLITS = "splits_final.json"
-LABELS = "gt_segmentations"
 
 
 class Dataset:
@@ -46,7 +44,7 @@ class Dataset:
     @property
     def folds(self) -> list[int]:
         """One whose patients have all left the cohort trains on everybody, since nobody changes folds."""
-        splits = json.loads((self.raw / SPLITS).read_bytes())
+        splits = json.loads((self.raw / paths.SPLITS).read_bytes())
         filled = [fold for fold, split in enumerate(splits) if split["train"] and split["val"]]
         return filled if len(filled) < 2 else [fold for fold, split in enumerate(splits) if split["train"]]
 
@@ -82,7 +80,7 @@ class Dataset:
         planner.save_plans(earlier.to_dict() if earlier else planner.make_plans())
 
     def _digest_scans(self) -> tuple[str, ...]:
-        images = [self.raw / "imagesTr" / f"{case}_0000.nii.gz" for case in self.info.cases]
+        images = [self.raw / paths.image_file(case) for case in self.info.cases]
         return tuple(sorted(every(lambda image: scan_digest(read_volume(image)), images, "Reading scans")))
 
     def _clear_if_stale(self) -> None:
@@ -94,8 +92,8 @@ class Dataset:
         for file in self.preprocessed.glob("*.json"):
             for data in self.preprocessed.glob(f"{file.stem}_[23]d*/"):
                 shutil.rmtree(data)
-        shutil.rmtree(self.preprocessed / LABELS, ignore_errors=True)
-        for name in (*(f"{plans}.json" for plans in PLANS_NAMES.values()), FINGERPRINT, SPLITS, DATASET_FILE):
+        shutil.rmtree(self.preprocessed / paths.PREPROCESSED_LABELS, ignore_errors=True)
+        for name in (*(f"{plans}.json" for plans in PLANS_NAMES.values()), FINGERPRINT, paths.SPLITS, DATASET_FILE):
             (self.preprocessed / name).unlink(missing_ok=True)
 
     def plans_like(self, model: Model, suffix: str, size: Size | None = None, orientation: str | None = None) -> Plans:
@@ -151,9 +149,9 @@ class Dataset:
 
     def _copy_labels(self) -> None:
         """For validation. If one was edited since it was copied, no data that was made before is current."""
-        (self.preprocessed / LABELS).mkdir(exist_ok=True)
-        for labels in (self.raw / "labelsTr").glob("*.nii.gz"):
-            copy = self.preprocessed / LABELS / labels.name
+        (self.preprocessed / paths.PREPROCESSED_LABELS).mkdir(exist_ok=True)
+        for labels in (self.raw / paths.TRAINING_LABELS).glob("*.nii.gz"):
+            copy = self.preprocessed / paths.PREPROCESSED_LABELS / labels.name
             if copy.exists() and copy.read_bytes() == labels.read_bytes():
                 continue
             if copy.exists():

@@ -14,6 +14,7 @@ from nnunetv2.evaluation.evaluate_predictions import save_summary_json
 from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from scipy.special import expit
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.files import write_json
 from nnunet_pelvic.geometry.grid import Grid, shape3
 from nnunet_pelvic.geometry.image_files import read_volume
@@ -33,7 +34,6 @@ from nnunet_pelvic.scratch import scratch_folder
 from nnunet_pelvic.structures.annotation import Range, annotated_ranges
 from nnunet_pelvic.structures.codes import decode
 from nnunet_pelvic.trainers.data.cases import canonical_image
-from nnunet_pelvic.trainers.preparation import LABELS
 
 
 def overlap(found: Mask, truth: Mask, known: Range, skipped: Collection[int] = ()) -> dict[str, float]:
@@ -97,7 +97,8 @@ class _Scored:
 def _score(trainer: Any, case: str, file: Path, prediction: Prediction, likeness: float) -> _Scored:
     info, recorded = trainer.info, trainer.info.cases[case]
     found = decode(read_volume(file), info)
-    truth = decode(read_volume(Path(trainer.preprocessed_dataset_folder_base, LABELS, file.name)), info)
+    reference = Path(trainer.preprocessed_dataset_folder_base, paths.PREPROCESSED_LABELS, file.name)
+    truth = decode(read_volume(reference), info)
     extents = {name: (mask.box[0].start, mask.box[0].stop - 1) for name, mask in truth.items() if not mask.empty}
     ranges = annotated_ranges(info.protocol, extents, recorded.unknown, recorded.absent)
     counts, gains, outcomes = {}, {}, []

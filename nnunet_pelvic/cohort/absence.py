@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.cohort_table import Statement
 from nnunet_pelvic.cohort.label_file import find_table, label_file_dataset
@@ -18,7 +19,6 @@ from nnunet_pelvic.structures.names import vocabulary
 from nnunet_pelvic.structures.protocol import Protocol
 
 CASE_FILE = "nnunet-pelvic-case.json"
-REFERENCE_LABELS = ("labelsTr", "labelsTs", "gt_segmentations")
 
 
 class CaseFile(Table):
@@ -30,7 +30,7 @@ class CaseFile(Table):
 
 def recorded_case(source: CaseSource) -> CaseInfo | None:
     """What `convert` recorded, if this is one of a dataset's label files or held-out mask folders."""
-    is_reference = source.path.is_file() and source.path.absolute().parent.name in REFERENCE_LABELS
+    is_reference = source.path.is_file() and source.path.absolute().parent.name in paths.REFERENCE_LABELS
     if is_reference and find_table(source.path):
         dataset = label_file_dataset(source.path)
         return (dataset.cases | dataset.held_out).get(image_stem(source.path) or "") if dataset else None

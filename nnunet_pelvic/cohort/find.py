@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.dicom_cases import find_dicom_cases
 from nnunet_pelvic.cohort.image_cases import MASK_FOLDERS, find_image_cases, is_ct_file
 from nnunet_pelvic.cohort.mask_files import segments_of
@@ -78,7 +79,7 @@ def find_contours(path: Path, *, structure_set: str | None = None, plan: str | N
     is_one_file = images == [path] and not is_ct_file(path) and not segments_of(path)
     if is_one_file or (images and find_table(images[0])):
         return Cohort([LabelCase.from_file(file) for file in images], [])
-    if (path / TABLE_NAME).is_file() and (path / "labelsTr").is_dir():
+    if (path / TABLE_NAME).is_file() and (path / paths.TRAINING_LABELS).is_dir():
         raise InputError(f"{path} is a whole dataset. Give its folder labelsTs or labelsTr.")
     return find_cases(path, structure_set=structure_set, plan=plan)
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.dose_image import is_dose_file
 from nnunet_pelvic.cohort.legend import MASKS
 from nnunet_pelvic.cohort.mask_files import segments_of
@@ -16,7 +17,7 @@ from nnunet_pelvic.geometry.hounsfield import why_not_hounsfield
 from nnunet_pelvic.geometry.image_files import image_stem, read_as_stored, read_image_header, read_volume
 
 MASK_FOLDERS = (MASKS, "segmentations", "structures")
-CHANNEL = re.compile(r"_0000$")  # nnU-Net's mark of a case's first image
+CHANNEL = re.compile(f"{paths.CHANNEL}$")
 MAX_LABEL = 255
 OTHER_FORMATS = re.compile(
     r"\.(nii|nrrd|mha)\b|\.(hdr|img|mnc|mgh|mgz|gipl|np[yz]|h5|hdf5|mat|vt[ikp]|stl|obj|ply|raw|zraw|mrb"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.names import readable
 from nnunet_pelvic.cohort.source import CaseSource
@@ -21,7 +22,7 @@ from nnunet_pelvic.structures.protocol import Protocol
 TABLE_NAME = "dataset.json"
 MAX_TABLE_BYTES = 50_000_000
 # nnU-Net's own folders of labels, and how many folders further up it keeps their table.
-LEVELS_UP = {"labelsTr": 1, "labelsTs": 1, "gt_segmentations": 1, "validation": 2}
+LEVELS_UP = dict.fromkeys(paths.REFERENCE_LABELS, 1) | {"validation": 2}
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -34,7 +35,7 @@ class LabelCase(CaseSource):
     def from_file(cls, file: Path) -> "LabelCase":
         stem = image_stem(file) or ""
         folder = file.absolute().parent
-        ct = folder.parent / folder.name.replace("labels", "images") / f"{stem}_0000{file.name[len(stem) :]}"
+        ct = folder.parent / folder.name.replace("labels", "images") / f"{stem}{paths.CHANNEL}{file.name[len(stem) :]}"
         name = readable(stem)
         return cls(
             name=name, path=file, patient_key=name.casefold(), has_ct=ct.is_file(), has_structures=True, ct_file=ct

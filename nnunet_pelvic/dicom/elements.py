@@ -169,7 +169,8 @@ def _sequence(dataset: Elements, keyword: str) -> Any:
 
 
 def file_meta(dataset: Elements) -> Elements:
-    return getattr(dataset, "file_meta", Plain())
+    meta: Elements = getattr(dataset, "file_meta", Plain())
+    return meta
 
 
 def pixel_element(dataset: Elements) -> RawDataElement | None:

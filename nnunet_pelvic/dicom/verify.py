@@ -92,7 +92,11 @@ def _slices_for_rt_utils(series: CtSeries) -> list[Dataset]:
 
 
 def _planes(
-    contours: list[Dataset], series: CtSeries, slices: list[Dataset], expected: Mask, fill: Callable[..., NDArray]
+    contours: Sequence[Dataset],
+    series: CtSeries,
+    slices: Sequence[Dataset],
+    expected: Mask,
+    fill: Callable[..., NDArray],
 ) -> Iterator[tuple[int, NDArray[np.bool_]]]:
     """What rt-utils fills on each slice that has or needs contours. It knows no frames, so they go one at a time."""
     referring = defaultdict(list)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nnunet_pelvic.cohort.absence import REFERENCE_LABELS
+from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.label_file import LabelCase, find_table
 from nnunet_pelvic.cohort.legend import MASKS, QUALITY_FILE
 from nnunet_pelvic.cohort.source import CaseSource
@@ -129,7 +129,7 @@ def _of_label_file(file: Path) -> Origin:
     folder = file.absolute().parent
     if provenance.info is None:
         return Origin()
-    if folder.name in REFERENCE_LABELS:
+    if folder.name in paths.REFERENCE_LABELS:
         return Origin(protocol=provenance.info.protocol)
     origin = Origin(True, provenance.info.protocol, trained_on=provenance.trained_on or None, dataset=provenance.info)
     validation = VALIDATION.fullmatch(folder.as_posix())

@@ -13,6 +13,7 @@ from nnunet_pelvic.evaluation.notes import DOUBT, LEFT_OUT, NO_PREDICTION, NO_RE
 from nnunet_pelvic.evaluation.options import PairingOptions
 from nnunet_pelvic.evaluation.origin import Origin, read_origins
 from nnunet_pelvic.geometry.volume import Volume
+from nnunet_pelvic.paths import CHANNEL
 from nnunet_pelvic.tables import read_table
 
 
@@ -154,7 +155,7 @@ def _match(
     """Each clue in turn pairs the cases that it singles out on both sides."""
 
     def name(case: CaseSource) -> str:
-        return real.get(case.name, case.name).casefold().removesuffix("_0000")
+        return real.get(case.name, case.name).casefold().removesuffix(CHANNEL)
 
     known_series = {case.series_uid for case in references} - {None}
     clues: list[Callable[[CaseSource], tuple[Hashable, ...]]] = [

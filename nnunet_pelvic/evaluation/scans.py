@@ -3,6 +3,7 @@
 import filecmp
 from functools import cached_property
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.cohort.absence import recorded_case
 from nnunet_pelvic.cohort.source import CaseSource
 from nnunet_pelvic.errors import InputError
@@ -78,7 +79,7 @@ class Scans:
         if origin.dataset is None:
             return None
         # Without digests, the pseudonyms of the model's own dataset still tell.
-        name = prediction.name.removesuffix("_0000")
+        name = prediction.name.removesuffix(paths.CHANNEL)
         if origin.held_out:
             recorded = origin.dataset.cases.get(name)
             return recorded.scan in (origin.trained_on or ()) if recorded and recorded.scan else None

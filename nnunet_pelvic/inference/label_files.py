@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.case import Structure
 from nnunet_pelvic.cohort.label_file import find_table
 from nnunet_pelvic.cohort.source import CaseSource
@@ -25,7 +26,6 @@ from nnunet_pelvic.structures.dataset_info import KEY, DatasetInfo
 
 log = logging.getLogger(__name__)
 
-TRAINING_LABELS = ("labelsTr", "labelsTs", "gt_segmentations")
 NOT_CUT = "Not cut at its open end: check where it should stop."
 
 
@@ -40,7 +40,7 @@ def as_delivered(
         force: Whether to take a scan that seems to be of another body site.
     """
     table = find_table(file)
-    if table is None or file.absolute().parent.name in TRAINING_LABELS:
+    if table is None or file.absolute().parent.name in paths.REFERENCE_LABELS:
         return structures
     content = read_json(table)
     if KEY not in content:

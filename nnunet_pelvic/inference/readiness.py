@@ -90,13 +90,14 @@ def dataset_scans(model: Model) -> list[Scan]:
     if not model.profile or not file.exists() or not same_dataset(read_json(file), model.dataset_json):
         return []
     cases = DatasetInfo.from_dataset_json(model.dataset_json).cases
-    images = {name: raw / "imagesTr" / f"{name}_0000.nii.gz" for name in cases}
+    images = {name: raw / paths.image_file(name) for name in cases}
     kinds: dict[tuple[bool, str, str], list[Path]] = {}
     validated = _validated_on(raw, model.coarse.info.folds)
     for name, case in cases.items():
         if images[name].exists() and set(model.protocol.names) - {*case.absent}:
             kinds.setdefault((name not in validated, case.position or "", case.sex or ""), []).append(images[name])
-    scans: list[Scan] = [case.ct for case in find_cases(raw / "held_out").cases] if (raw / "held_out").exists() else []
+    held_out = raw / paths.HELD_OUT
+    scans: list[Scan] = [case.ct for case in find_cases(held_out).cases] if held_out.exists() else []
     for is_trained_on in (False, True):
         groups = [_spanning(kinds[kind]) for kind in sorted(kinds) if kind[0] == is_trained_on]
         scans += [partial(read_volume, image) for turn in zip_longest(*groups) for image in turn if image]
@@ -105,7 +106,7 @@ def dataset_scans(model: Model) -> list[Scan]:
 
 def _validated_on(raw: Path, folds: Sequence[str]) -> set[str]:
     """The cases that one of these folds did not train on. Fold all keeps the first fold's back until its last steps."""
-    splits = json.loads((raw / "splits_final.json").read_bytes())
+    splits = json.loads((raw / paths.SPLITS).read_bytes())
     numbers = [int(fold) if fold.isdecimal() else 0 for fold in folds]
     return {name for number, split in enumerate(splits) if number in numbers for name in split["val"]}
 

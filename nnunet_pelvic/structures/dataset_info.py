@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
+from nnunet_pelvic import paths
 from nnunet_pelvic.case import Sex
 from nnunet_pelvic.errors import InputError
 from nnunet_pelvic.schema import Table, describe
@@ -92,8 +93,7 @@ class DatasetInfo(Table):
             "file_ending": ".nii.gz",
             # Without this list, nnU-Net starts twelve processes each time it looks for the files.
             "dataset": {
-                case: {"images": [f"imagesTr/{case}_0000.nii.gz"], "label": f"labelsTr/{case}.nii.gz"}
-                for case in self.cases
+                case: {"images": [paths.image_file(case)], "label": paths.label_file(case)} for case in self.cases
             },
             "overwrite_image_reader_writer": "PelvicIO",
             KEY: own,

@@ -104,7 +104,9 @@ def test_a_start_that_ends_before_the_pixels_is_not_taken_for_the_whole_header(e
 
 def test_every_real_header_is_the_same_as_through_pydicom(data, monkeypatch):
     folders = [folder for folder in data.iterdir() if folder.is_dir()]
-    files = [file for folder in folders for file in sorted(folder.rglob("*.dcm"))[:: 400 if "neck" in folder.name else 9]]
+    files = [
+        file for folder in folders for file in sorted(folder.rglob("*.dcm"))[:: 400 if "neck" in folder.name else 9]
+    ]
     files += [file for folder in folders for file in folder.glob("[Rr][SsTt]*.dcm")]
     quick = list(map(index.read_header, files))
     monkeypatch.setattr(index, "parse_plain", lambda *_: None)
