@@ -45,6 +45,7 @@ class Linker:
         """`others` are the files that are not DICOM."""
         self.tree, self.choice = tree, choice
         self.problems: list[str] = []
+        self._places = {file: tree.places[folder] for folder, files in tree.folders.items() for file in files}
         self._depth = len(common_place(map(self.place, headers))) + 1
         self._sound = group_by((h for h in headers if not h.damage), lambda header: header.kind)
         self._plans = {plan.sop_uid: plan for plan in self._sound["RTPLAN"]}
@@ -63,7 +64,7 @@ class Linker:
         self._note_other_scans()
 
     def place(self, header: Header) -> FolderNames:
-        return self.tree.places[header.file.parent]
+        return self._places[header.file]
 
     def _area(self, header: Header) -> FolderNames:
         """The top folder that a file is under, which in a tidy cohort is its patient's."""

@@ -169,8 +169,8 @@ def _sequence(dataset: Elements, keyword: str) -> Any:
 
 
 def file_meta(dataset: Elements) -> Elements:
-    meta: Elements = getattr(dataset, "file_meta", Plain())
-    return meta
+    meta: Elements | None = getattr(dataset, "file_meta", None)
+    return meta or Plain()
 
 
 def pixel_element(dataset: Elements) -> RawDataElement | None:

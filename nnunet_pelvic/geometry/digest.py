@@ -9,6 +9,7 @@ from nnunet_pelvic.geometry.grid import shape3
 from nnunet_pelvic.geometry.volume import COMPARED_HU, Volume
 
 SAMPLED_PIXELS = 128  # along each side of a slice, at the least
+SLICES_AT_ONCE = 16
 
 
 def scan_digest(ct: Volume) -> str:
@@ -22,7 +23,8 @@ def scan_digest(ct: Volume) -> str:
     pixels = ct.array[:, ::step, ::step]
     sample = Volume(pixels, replace(ct.grid, shape=shape3(pixels.shape))).evened()
     digest = hashlib.sha256(np.array(sample.grid.shape, "<i8").tobytes())
-    for plane in sample.array:
-        whole = plane if plane.dtype == np.int16 else np.round(plane.astype(np.float32))
-        digest.update(whole.clip(*COMPARED_HU).astype("<i2").tobytes())
+    for first in range(0, len(sample.array), SLICES_AT_ONCE):
+        slab = sample.array[first : first + SLICES_AT_ONCE]
+        whole = slab if slab.dtype == np.int16 else np.round(slab.astype(np.float32))
+        digest.update(np.ascontiguousarray(whole.clip(*COMPARED_HU), "<i2").data)
     return digest.hexdigest()[:32]

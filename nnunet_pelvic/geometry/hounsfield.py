@@ -71,6 +71,8 @@ def _step_between_slices(slices: NDArray) -> str | None:
     """Where air and tissue alike jump from one slice to the next, some slices have another intercept."""
     flat = slices.reshape(len(slices), -1)
     changes = np.diff(flat, axis=0)
+    if np.mean(np.abs(changes) > LEAST_STEP_HU, axis=1).max(initial=0) < 0.5:  # spares the medians
+        return None
     usual = np.median(changes, axis=1, keepdims=True)
     jumps = np.abs(usual[:, 0]) > LEAST_STEP_HU
     as_one = np.mean(np.abs(changes - usual) < 100, axis=1) > 0.7
@@ -115,11 +117,11 @@ def _lies_too_low(values: NDArray, padding: NDArray) -> bool:
 def _misplaced_air(sample: NDArray) -> float | None:
     """The value of a flat background that stands in for the air, if the image has no true air to speak of."""
     light = sample[sample < MATTER_ABOVE_HU]
-    if light.size < 0.1 * sample.size:
+    air = _count(light, AIR_BAND_HU)
+    if light.size < 0.1 * sample.size or air > 0.1 * light.size:
         return None
     level = float(np.median(light))
     background = _count(light, (level - 30, level + 30))
-    air = _count(light, AIR_BAND_HU)
     if background < 0.5 * light.size or air > 0.1 * background:
         return None
     fades_into_skin = _count(light, (level + 30, AIR_BAND_HU[0])) > air  # padding ends abruptly
