@@ -13,20 +13,15 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import torch
-from scipy import ndimage
-from scipy.spatial.transform import Rotation
 
 from benchmarks import datasets
+from benchmarks.robustness import CONDITIONS, NOISE_HU, TILT_DEGREES, read_cases, write_conditions
 from benchmarks.variants import lasting, mean_dsc, score
 from nnunet_pelvic import paths
-from nnunet_pelvic.case import Case, Structure
-from nnunet_pelvic.cohort.find import find_cases
 from nnunet_pelvic.cohort.mask_folder import write_mask_folder
 from nnunet_pelvic.dataset_conversion.convert import convert
 from nnunet_pelvic.files import write_json
-from nnunet_pelvic.geometry.volume import AIR_HU, Mask, Volume
 from nnunet_pelvic.inference.contour import Options
 from nnunet_pelvic.model.plans import CONFIGURATION, Architecture, Plans
 from nnunet_pelvic.model.recipe import resolve
@@ -37,45 +32,15 @@ from nnunet_pelvic.trainers.jobs import FoldJob
 from nnunet_pelvic.trainers.preparation import Dataset
 from nnunet_pelvic.trainers.run import Run
 
-NOISE_HU = 50
-TILT_DEGREES = 10
 HELD_OUT = 25
-CONDITIONS = ("plain", "noisy", "tilted")
 COHORTS = {"head and neck": 61, "pelvis phantoms": 62}
-
-
-def noisy(case: Case) -> Case:
-    noise = np.random.default_rng(0).normal(0, NOISE_HU, case.ct.grid.shape)
-    return replace(case, ct=Volume(np.round(case.ct.array + noise).astype(np.int16), case.ct.grid))
-
-
-def tilted(case: Case) -> Case:
-    """Nodded about the left-right axis, and resampled linearly on the same grid."""
-    grid = case.ct.grid
-    spacing, middle = np.array(grid.spacing), (np.array(grid.shape) - 1) / 2
-    matrix = Rotation.from_rotvec((0, 0, TILT_DEGREES), degrees=True).as_matrix() * spacing / spacing[:, None]
-
-    def turned(array: np.ndarray, outside: float) -> np.ndarray:
-        return ndimage.affine_transform(
-            array, matrix, middle - matrix @ middle, output=np.float32, order=1, cval=outside
-        )
-
-    masks = (Mask.from_array(turned(one.shape.to_array().view(np.uint8), 0) > 0.5, grid) for one in case.structures)
-    structures = tuple(Structure(one.name, mask) for one, mask in zip(case.structures, masks, strict=True))
-    return Case(case.name, Volume(np.round(turned(case.ct.array, AIR_HU)).astype(np.int16), grid), structures)
-
-
-def write_conditions(cases: list[Case], folder: Path) -> None:
-    for case in cases:
-        for condition, changed in zip(CONDITIONS, (case, noisy(case), tilted(case)), strict=True):
-            write_mask_folder(changed, folder / condition / case.name)
 
 
 def make_cohort(cohort: str, data: Path, folder: Path, steps: int, network: str) -> None:
     if cohort == "head and neck":
         protocol = lasting(load_protocol(datasets.PROTOCOLS[network]), steps)
         held_out = convert(datasets.head_neck_patients(data), COHORTS[cohort], protocol, test=HELD_OUT).held_out
-        cases = [Case(source.name, source.ct(), tuple(source.structures())) for source in find_cases(held_out).cases]
+        cases = read_cases(held_out)
     else:
         for seed in range(16):
             write_mask_folder(replace(phantom("pelvis", seed), dose=None), folder / "train" / f"phantom_{seed}")

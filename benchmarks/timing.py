@@ -57,4 +57,8 @@ def time_command(*command: object, repeats: int = 1) -> Cost:
         if done.returncode:
             raise RuntimeError(f"{command} failed:\n{done.stderr}")
         costs.append(Cost(*map(float, done.stdout.split())))
+    return quickest(costs)
+
+
+def quickest(costs: list[Cost]) -> Cost:
     return min(costs, key=lambda cost: cost.seconds)

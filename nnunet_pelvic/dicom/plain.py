@@ -1,4 +1,4 @@
-"""The elements of a regular, uncompressed little-endian file, ten times as fast as pydicom builds its objects.
+"""The elements of a regular, uncompressed little-endian file, without the objects that pydicom builds for each.
 
 A cohort has thousands of slices and contours. Whatever is irregular in any way is not judged here, but left to pydicom.
 """
