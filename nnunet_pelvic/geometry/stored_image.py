@@ -12,7 +12,8 @@ import numpy as np
 from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**18  # stays in the processor's cache; with 4 MB, a mask takes twice as long
+MAX_SKIP_BYTES = 2**26
 MAX_DEFLATE_RATIO = 1032  # what the format can reach
 
 Encoding = Literal["raw", "gzip", "zlib", "bzip2", "text"]
@@ -105,7 +106,7 @@ def _decoded(file: BinaryIO, encoding: Encoding) -> Iterator[bytes]:
 
 def _gather(blocks: Iterator[bytes], skip: int, wanted: int) -> NDArray[np.uint8]:
     """Read to the end, where the checksum is."""
-    if not 0 <= skip <= 16 * BLOCK_BYTES:
+    if not 0 <= skip <= MAX_SKIP_BYTES:
         raise ValueError(f"its voxels are said to start at byte {skip}")
     result = np.empty(wanted, np.uint8)
     at = -skip
