@@ -11,6 +11,8 @@ from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 R = TypeVar("R")
 
 _job: Any = None
@@ -21,11 +23,18 @@ def _begin(job: Callable[[int], Any]) -> None:
     """In a fork. What it logs goes back with each result, and it ends with its parent, however that ends."""
     global _job
     _job = job
+    _keep_to_one_thread()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     log = logging.getLogger("nnunet_pelvic")
     log.handlers = [QueueHandler(_records)]
     log.propagate = False
     threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _keep_to_one_thread() -> None:
+    """The forks fill the cores already. And OpenMP would wait for ever for the threads that it had in the parent."""
+    threadpool_limits(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the libraries that a job has yet to load
 
 
 def _end_with_parent() -> None:

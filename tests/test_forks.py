@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -42,3 +43,21 @@ def test_no_fork_outlives_a_killed_parent():
         assert parent.stdout.readline().strip().isdigit()
         parent.send_signal(signal.SIGKILL)
         parent.communicate(timeout=30)  # which ends only once no process holds the pipe
+
+
+def test_forks_search_trees_on_one_thread_even_if_their_parent_has_used_more():
+    script = """
+import numpy, threadpoolctl
+from pykdtree.kdtree import KDTree
+from nnunet_pelvic.work import every
+
+def job(_):
+    points = numpy.random.default_rng(0).random((2000, 3))
+    KDTree(points).query(points)
+    return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+
+print(job(0), *set(every(job, range(12), "", workers=2, in_python=True)))
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=environment, timeout=30, check=True)
+    assert done.stdout.split() == [b"2", b"1"]
