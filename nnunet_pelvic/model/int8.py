@@ -42,7 +42,8 @@ def _calibrated(graph: Any, tiles: Sequence[NDArray]) -> Any:
     nncf.set_log_level(logging.ERROR)
     graph.reshape([1, 1, *tiles[0].shape])
     first, *_, last = (node.get_friendly_name() for node in _convolutions(graph))
-    scope = nncf.IgnoredScope(names=[first, last], types=ATTENTION_OPERATIONS, validate=False)
+    scope_class = nncf.Scope if hasattr(nncf, "Scope") else nncf.IgnoredScope  # its former name
+    scope = scope_class(names=[first, last], types=ATTENTION_OPERATIONS, validate=False)
     advanced = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.ENABLE,
         disable_bias_correction=True,  # it doubles the error of these networks' logits near a surface
