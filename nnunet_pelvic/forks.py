@@ -33,7 +33,7 @@ def _begin(job: Callable[[int], Any]) -> None:
 
 def _keep_to_one_thread() -> None:
     """The forks fill the cores already. And OpenMP would wait for ever for the threads that it had in the parent."""
-    threadpool_limits(1)
+    threadpool_limits(1, "openmp")
     os.environ["OMP_NUM_THREADS"] = "1"  # for the libraries that a job has yet to load
 
 

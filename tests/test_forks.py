@@ -54,7 +54,7 @@ from nnunet_pelvic.work import every
 def job(_):
     points = numpy.random.default_rng(0).random((2000, 3))
     KDTree(points).query(points)
-    return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+    return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "openmp")
 
 print(job(0), *set(every(job, range(12), "", workers=2, in_python=True)))
 """
