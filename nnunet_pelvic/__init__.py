@@ -4,7 +4,7 @@ Python imports this package at start-up to install the nnU-Net hook, so a name i
 ``__init__.pyi`` lists the same names for type checkers and editors.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 _HOMES = {
     "InputError": "errors.InputError",
