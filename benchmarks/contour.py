@@ -35,4 +35,4 @@ def run(data: Path, scratch: Path) -> Iterator[Row]:
 
     theirs = time_peer(patient, teacher, scratch, "cpu")
     yield Row("`contour`, five full-size folds", ours(teacher), PEER, theirs)
-    yield Row("`contour`, their student", ours(student), PEER, theirs)
+    yield Row("`contour`, their student", ours(student))
